@@ -1,0 +1,89 @@
+"""A front end to torchrun and mpirun, for ranks on this host. They manage the processes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from symfuse.launchers.mps import private_mps
+
+LAUNCHERS = ("torchrun", "mpirun")
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+def run(
+    argv_of_python: list[str], ranks: int, launcher: str = "torchrun", mps: bool = False
+) -> int:
+    """Run `python *argv_of_python` as `ranks` ranks.
+
+    Returns the launcher's exit status, or 128 + the signal that ended the job.
+    """
+    if ranks < 1:
+        raise ValueError(f"ranks must be at least 1, not {ranks}")
+    if launcher not in LAUNCHERS:
+        raise ValueError(f"launcher must be one of {', '.join(LAUNCHERS)}, not {launcher!r}")
+    front = _torchrun(ranks) if launcher == "torchrun" else _mpirun(ranks)
+    with private_mps() if mps else contextlib.nullcontext({}) as additions:
+        return _call(
+            [*front, sys.executable, "-u", *argv_of_python], _environment(ranks) | additions
+        )
+
+
+def _torchrun(ranks: int) -> list[str]:
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--no-python"]
+    # Without "--", torchrun takes the script's options for abbreviations of its own.
+    return [sys.executable, "-m", "torch.distributed.run", *options, "--"]
+
+
+def _mpirun(ranks: int) -> list[str]:
+    # PyPI's MPI packages put it beside Python, in an environment that may not be activated.
+    mpirun = shutil.which("mpirun") or shutil.which("mpirun", path=Path(sys.executable).parent)
+    if mpirun is None:
+        raise FileNotFoundError("mpirun is not on the PATH: install Open MPI or MPICH")
+    command = [mpirun, "-n", str(ranks)]
+    version = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
+    if "Open MPI" in version or "OpenRTE" in version:
+        # Behave as torchrun and MPICH do: any number of ranks, on any core, as any user.
+        command += ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+    return command
+
+
+def _environment(ranks: int) -> dict[str, str]:
+    environment = dict(os.environ)
+    # Cluster schedulers preset these, and they would outrank mpirun's variables.
+    for variable in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+        environment.pop(variable, None)
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+    root = Path(__file__).parents[2]
+    if (root / "pyproject.toml").exists():  # a checkout, which may not be installed
+        paths = [str(root), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment
+
+
+def _call(command: list[str], environment: dict[str, str]) -> int:
+    received = 0
+
+    def forward(number: int, _frame: object) -> None:
+        nonlocal received
+        received = number
+        process.send_signal(number)
+
+    with contextlib.ExitStack() as cleanup:
+        # In our session it would get Ctrl-C twice, and the second one cuts its clean-up short.
+        process = subprocess.Popen(command, env=environment, start_new_session=True)
+        cleanup.enter_context(process)
+        cleanup.callback(process.terminate)  # does nothing once it has ended
+        if threading.current_thread() is threading.main_thread():
+            for number in _FORWARDED:
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    cleanup.callback(signal.signal, number, signal.signal(number, forward))
+        status = process.wait()
+    if received:
+        return 128 + received
+    return status if status >= 0 else 128 - status

@@ -1,0 +1,95 @@
+"""`init`: from a freshly started process to a context."""
+
+import contextlib
+import math
+import os
+import socket
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from symfuse.launchers.discovery import Placement, discover, launched
+from symfuse.launchers.rendezvous import meeting, roll_call
+from symfuse.runtime.context import Context
+from symfuse.runtime.errors import UnsupportedDeviceError
+
+
+def init(
+    heap_size: int | str = "256MiB",
+    device: torch.device | str | int | None = None,
+    timeout: float = 300.0,
+    *,
+    programs: int | None = None,
+) -> Context:
+    """Return a context over all ranks of this job, under any launcher or alone.
+
+    Unless `device` names the CPU or one GPU, local rank r takes GPU r modulo the number of visible
+    GPUs, or the CPU if there is none. The GPU becomes the current device.
+
+    If there is no default process group, this makes one, and closing the context destroys it.
+    The other arguments are `Context`'s; `timeout` also bounds the wait for the other ranks.
+    """
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    placement = discover()
+    # Ranks from torch.multiprocessing bring a process group but no variables.
+    spawned = dist.is_initialized() and not launched()
+    device = select_device(device, dist.get_rank() if spawned else placement.local_rank)
+    with contextlib.ExitStack() as cleanup:
+        if not dist.is_initialized():
+            cleanup.enter_context(_default_group(placement, device, timeout))
+        ctx = Context(heap_size=heap_size, device=device, timeout=timeout, programs=programs)
+        ctx._on_close.enter_context(cleanup.pop_all())
+    return ctx
+
+
+def select_device(wanted: torch.device | str | int | None, local_rank: int) -> torch.device:
+    """Resolve `init`'s device argument, and make a GPU current."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if wanted is None:
+        wanted = "cuda" if gpus else "cpu"
+    try:
+        device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
+    except RuntimeError as error:
+        raise ValueError(f"{wanted!r} is not a device") from error
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= gpus:
+        raise UnsupportedDeviceError(f"cannot use {device}: this process sees {gpus} GPUs")
+    index = local_rank % gpus if device.index is None else device.index
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_backend(gpus: list[str]) -> str:
+    """The default group's backend, given the identity of each rank's GPU ("" on the CPU)."""
+    # NCCL refuses ranks that share a GPU. Gloo takes GPU tensors too, through host memory.
+    if all(gpus) and len(set(gpus)) == len(gpus) and dist.is_nccl_available():
+        return "cpu:gloo,cuda:nccl"
+    return "gloo"
+
+
+@contextlib.contextmanager
+def _default_group(placement: Placement, device: torch.device, timeout: float) -> Iterator[None]:
+    # An index is no identity: a launcher may show each rank only its own GPU, as number 0.
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    with meeting(placement, timeout) as store, contextlib.ExitStack() as environment:
+        ranks = roll_call(store, placement, {"host": socket.gethostname(), "gpu": gpu})
+        if len({rank["host"] for rank in ranks}) == 1:
+            for variable in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys():
+                os.environ[variable] = "lo"
+                environment.callback(os.environ.pop, variable, None)
+        # Without a device_id, NCCL costs nothing until the user's first call to it.
+        dist.init_process_group(
+            choose_backend([rank["gpu"] for rank in ranks]),
+            store=store,
+            rank=placement.rank,
+            world_size=placement.world_size,
+        )
+        group = dist.group.WORLD
+        try:
+            yield
+        finally:
+            if dist.group.WORLD is group:  # the user may have destroyed or replaced it
+                dist.destroy_process_group()
