@@ -1,0 +1,40 @@
+"""Command-line options and markers that both test folders share."""
+
+import pytest
+import torch
+
+MARKERS = [
+    "gpu: needs a GPU, and is skipped on the CPU",
+    "ranks(*sizes): the world sizes that the test runs at",
+    "kills_rank(rank): that rank's process is expected to die; skipped under MPS",
+]
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("symfuse")
+    group.addoption(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="where the kernels run (default: the GPUs if there are any)",
+    )
+    group.addoption(
+        "--ranks",
+        type=lambda text: [int(size) for size in text.split(",")],
+        help="world sizes to run, such as 2,8 (default: up to 8)",
+    )
+    group.addoption(
+        "--programs",
+        type=int,
+        help="each context's budget of programs; lower it when several runs share a GPU",
+    )
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and item.config.getoption("device") == "cpu":
+        pytest.skip("needs a GPU")
