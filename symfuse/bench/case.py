@@ -1,0 +1,80 @@
+"""One operation at one size: its tensors, its data, its right result and its least traffic."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import symfuse
+from symfuse.bench.options import Options
+from symfuse.bench.slots import Slot, Spec
+from symfuse.bench.team import Team
+from symfuse.runtime.sizes import ceil_div
+
+Call = Callable[[], Any]
+
+_PERIOD = 65521  # a prime, so that data in the wrong place does not match
+
+
+class Trial(NamedTuple):
+    inputs: Slot
+    count_wrong: Callable[[Any], int]  # of what a call returned
+
+
+class Case(ABC):
+    """Subclasses set the attributes below. Every contender returns what `ours` does."""
+
+    size: int = 0  # bytes of the largest tensor, as in nccl-tests
+    count: int = 0
+    link_bytes: int = 0  # the least that the busiest rank must send
+    reduction: str | None = None
+    rows: int | None = None
+    hidden: int | None = None
+    quant: str | None = None
+
+    def __init__(self, operation: str, options: Options, team: Team) -> None:
+        self.operation = operation
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
+        self.rank, self.world_size, self.device = team.rank, team.world_size, team.device
+        self.inputs: dict[str, Spec] = {}
+        self.outputs: dict[str, Spec] = {}
+        self.spare: dict[str, Spec] = {}  # outputs in a form that only some peer uses
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return self.inputs | self.outputs | self.spare
+
+    @property
+    def memory_bytes(self) -> int:
+        """The least that a rank's memory must move: each input once and each output once."""
+        return sum(spec.nbytes for spec in (self.inputs | self.outputs).values())
+
+    @abstractmethod
+    def trial(self) -> Trial:
+        """Make the data. Every rank can make every rank's, so a check sends nothing."""
+
+    @abstractmethod
+    def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call: ...
+
+    def digits(self, count: int) -> list[torch.Tensor]:
+        """Each rank's input: whole numbers below 8, whose sums are exact in any type and order."""
+        pool = _tile(_patterns(self.device)[0].to(self.dtype), count + 16 * self.world_size)
+        return [pool[16 * rank :][:count] for rank in range(self.world_size)]
+
+    def noise(self, *shape: int) -> torch.Tensor:
+        """Normally distributed values, the same on all ranks."""
+        count = torch.Size(shape).numel()
+        return _tile(_patterns(self.device)[1].to(self.dtype), count).view(shape)
+
+
+@functools.cache
+def _patterns(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)  # the CPU's: GPUs of two kinds would disagree
+    digits = torch.randint(8, (_PERIOD,), generator=generator)
+    return digits.to(device), torch.randn(_PERIOD, generator=generator).to(device)
+
+
+def _tile(pattern: torch.Tensor, count: int) -> torch.Tensor:
+    return pattern.repeat(ceil_div(count, _PERIOD))[:count]

@@ -1,0 +1,1 @@
+"""The libraries that symfuse is compared with, each in all of its settings that might win."""

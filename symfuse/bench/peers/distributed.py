@@ -1,0 +1,78 @@
+"""Every operation through torch.distributed, for NCCL and for Gloo."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from symfuse.bench.case import Call, Case
+from symfuse.bench.contender import Contender, Setting, in_turn
+from symfuse.bench.fusions import Norm, Rowwise
+from symfuse.bench.peers.local import local_step
+from symfuse.bench.slots import Slot
+from symfuse.bench.team import Team, UnavailableError
+from symfuse.runtime.sizes import round_up
+
+# PyTorch 2.13 renamed these two.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Distributed(Contender):
+    """Each process group is one setting."""
+
+    def __init__(self, team: Team, groups: dict[str, Any], arena: torch.Tensor) -> None:
+        self._groups, self.arena = groups, arena
+        self._token = torch.zeros(1, device=team.device)
+
+    def settings(self, case: Case) -> dict[str, Setting]:
+        bind: Any = self._collective
+        if isinstance(case, Rowwise):
+            if not (case.sharded or isinstance(case, Norm)):
+                raise UnavailableError("it has no such operation")
+            bind = _sharded if case.sharded else _all_reduce_norm
+        return {name: functools.partial(bind, case, group) for name, group in self._groups.items()}
+
+    def _collective(self, case: Case, group: Any, slot: Slot) -> Call:
+        if case.operation == "barrier":  # dist.barrier, less its wait on the host
+            return functools.partial(dist.all_reduce, self._token, group=group)
+        x, out = slot["x"], slot.get("out")
+        op = getattr(dist.ReduceOp, (case.reduction or "sum").upper())
+        match case.operation:
+            case "all-reduce":
+                return in_turn([lambda: dist.all_reduce(x, op, group)], x)
+            case "broadcast":
+                return in_turn([lambda: dist.broadcast(x, 0, group)], x)
+            case "reduce-scatter":
+                return in_turn([lambda: _reduce_scatter(out, x, op, group)], out)
+            case "all-gather":
+                return in_turn([lambda: _all_gather(out, x, group)], out)
+            case _:
+                return in_turn([lambda: dist.all_to_all_single(out, x, group=group)], out)
+
+
+def _all_reduce_norm(case: Norm, group: Any, slot: Slot) -> Call:
+    x, values, scales = slot["x"], slot["values"], slot.get("scales")
+    steps = [lambda: dist.all_reduce(x, group=group), local_step(case, slot, x, values, scales)]
+    return in_turn(steps, (values, scales, slot["residual_out"]))
+
+
+def _sharded(case: Rowwise, group: Any, slot: Slot) -> Call:
+    """A norm's reduce-scatter, one kernel and one all-gather. Both collectives are in place."""
+    x = rows = slot["x"]
+    steps: list[Call] = []
+    if isinstance(case, Norm):
+        rows = x[case.own]
+        steps.append(lambda: _reduce_scatter(rows, x, group=group))
+
+    values, scales = slot["values"], slot.get("scales")
+    wire = slot.get("packed", values).view(torch.uint8)
+    if scales is not None:
+        width, scale_bytes = values[0].nbytes, scales[0].nbytes
+        values = wire[:, :width].view(values.dtype)
+        scales = wire[:, round_up(width, 16) :][:, :scale_bytes].view(scales.dtype)
+    own_wire, own_scales = wire[case.own], None if scales is None else scales[case.own]
+    steps.append(local_step(case, slot, rows, values[case.own], own_scales))
+    steps.append(lambda: _all_gather(wire, own_wire, group))
+    return in_turn(steps, (values, scales, slot.get("residual_out")))

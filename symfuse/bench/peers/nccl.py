@@ -1,0 +1,72 @@
+"""NCCL's communicators and its registered memory."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from symfuse.bench.team import Team, UnavailableError
+
+Groups = dict[str, Any]
+
+_MOST_CTAS = 64
+
+
+def environment(team: Team) -> dict[str, str]:
+    # Mixing costs each replay extra events. The harness never has a graph and a call in flight.
+    variables = {"NCCL_GRAPH_MIXING_SUPPORT": "0"}
+    if team.ranks_per_gpu > 1:
+        variables |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    return variables
+
+
+def version() -> tuple[int, ...]:
+    """Of the library that is loaded. torch.cuda.nccl.version() gives the one it was built with."""
+    if not dist.is_nccl_available():
+        raise UnavailableError("this PyTorch has no NCCL")
+    return tuple(dist.ProcessGroupNCCL.get_runtime_nccl_version())  # type: ignore[call-arg]
+
+
+def cta_ranges(multiprocessors: int, ranks_per_gpu: int) -> dict[str, tuple[int, int]]:
+    """The least and most CTAs of each communicator. Within them NCCL picks, and the protocol too.
+
+    All ranks' CTAs must be resident together, one to a multiprocessor, or they wait for ever.
+    A power of two, because NCCL rounds its point-to-point channels up to one.
+    """
+    share = max(1, multiprocessors // ranks_per_gpu)
+    most = min(_MOST_CTAS, 1 << (share.bit_length() - 1))
+    pinned = {f"{count} CTAs": (count, count) for count in (most, max(1, most // 2))}
+    return {f"up to {most} CTAs": (1, most)} | pinned
+
+
+def communicators(team: Team, cleanup: contextlib.ExitStack) -> Groups:
+    if team.ranks_per_gpu > 1 and version() < (2, 29):
+        raise UnavailableError("this NCCL refuses ranks that share a GPU: LD_PRELOAD 2.30.7")
+    ranges = cta_ranges(team.multiprocessors, team.ranks_per_gpu)
+    if {"NCCL_MIN_CTAS", "NCCL_MAX_CTAS"} <= os.environ.keys():  # they override every range
+        ranges = {"CTAs from the environment": next(iter(ranges.values()))}
+    groups: Groups = {}
+    for name, (least, most) in ranges.items():
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.min_ctas, options.config.max_ctas = least, most
+        groups[name] = dist.new_group(backend="nccl", pg_options=options)
+        cleanup.callback(dist.destroy_process_group, groups[name])
+        dist.all_reduce(torch.zeros(1, device=team.device), group=groups[name])  # connects
+        team.synchronize()
+    return groups
+
+
+def registered(
+    team: Team, groups: Groups, size: int, cleanup: contextlib.ExitStack
+) -> torch.Tensor:
+    """Bytes in a symmetric window of every communicator, where NCCL has faster kernels."""
+    backends = [group._get_backend(team.device) for group in groups.values()]
+    pool = torch.cuda.MemPool(backends[0].mem_allocator)
+    with torch.cuda.use_mem_pool(pool):
+        arena = torch.empty(size, dtype=torch.uint8, device=team.device)
+    for backend in backends:
+        backend.register_mem_pool(pool, symm=True)
+        cleanup.callback(backend.deregister_mem_pool, pool)
+    return arena

@@ -1,0 +1,54 @@
+"""From options to the cases of a run."""
+
+import torch
+
+from symfuse.bench.case import Case
+from symfuse.bench.collectives import Barrier, Collective
+from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
+from symfuse.bench.options import COLLECTIVES, Options
+from symfuse.bench.team import Team
+
+_ROWWISE = {
+    "fused-norm": Norm,
+    "all-reduce-norm": Norm,
+    "all-gather-quant": AllGatherQuant,
+    "quantize": Quantize,
+    "dequantize": Dequantize,
+}
+
+
+def plan(options: Options, team: Team) -> list[Case]:
+    cases = [case for name in options.operations for case in _cases(name, options, team)]
+    # Rounding to equal shards can make two sizes one.
+    return list({(case.operation, case.size): case for case in cases}.values())
+
+
+def _cases(operation: str, options: Options, team: Team) -> list[Case]:
+    if operation == "barrier":
+        return [Barrier(operation, options, team)]
+    row_bytes = options.hidden * getattr(torch, options.dtype).itemsize
+    if operation in COLLECTIVES:
+        sizes = [rows * row_bytes for rows in options.rows or []]
+        if not sizes or options.min_bytes or options.max_bytes:
+            sizes += _sweep(options, team.on_gpu)
+        return [Collective(operation, options, team, size) for size in sorted(sizes)]
+    counts = options.rows or _usual_rows(operation, options, team.on_gpu)
+    return [_ROWWISE[operation](operation, options, team, rows) for rows in sorted(counts)]
+
+
+def _sweep(options: Options, on_gpu: bool) -> list[int]:
+    first = options.min_bytes or min(2**10, options.max_bytes or 2**10)
+    last = options.max_bytes or max(first, 2**28 if on_gpu else 2**16)
+    return _geometric(first, last, options.factor)
+
+
+def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
+    most = 8192 if on_gpu else 8  # the interpreter takes seconds over more
+    if options.tuning:
+        return _geometric(1, most, options.factor)
+    decode = [1] if operation == "all-reduce-norm" else []
+    return [rows for rows in (*decode, 8, 128, 1024, 8192) if rows <= most]
+
+
+def _geometric(first: int, last: int, factor: int) -> list[int]:
+    return [first, *_geometric(first * factor, last, factor)] if first <= last else []

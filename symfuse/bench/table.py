@@ -1,0 +1,134 @@
+"""A report as text. As in nccl-tests, every line but a measurement starts with #."""
+
+from collections.abc import Sequence
+
+from symfuse.bench.options import COLLECTIVES
+from symfuse.bench.report import Point, Report, Result, contenders, is_ours
+
+
+def render(report: Report) -> str:
+    lines = _comments(_preamble(report))
+    for operation, points in report.by_operation().items():
+        lines += ["", *_comments([title(points[0])])]
+        lines += _measurements(points, operation in COLLECTIVES)
+        lines += _comments([*_comparison(points), *_skips(points)])
+    return "\n".join(lines)
+
+
+def title(point: Point) -> str:
+    parts = [point.operation, point.hidden and f"hidden {point.hidden}", point.size and point.dtype]
+    return ", ".join(str(part) for part in [*parts, point.quant] if part)
+
+
+def short_size(size: int) -> str:
+    for suffix, unit in (("G", 2**30), ("M", 2**20), ("K", 2**10)):
+        if size >= unit:
+            return f"{size / unit:.4g}{suffix}"
+    return str(size)
+
+
+def _preamble(report: Report) -> list[str]:
+    lines = [f"symfuse bench: {report.where}"]
+    if report.ranks_per_gpu > 1:
+        lines.append("Ranks share a GPU: no byte crosses a link, so separate GPUs will differ.")
+    elif report.ranks_per_gpu == 0:
+        lines.append(
+            "On the CPU symfuse runs in Triton's interpreter, which is not built for speed."
+        )
+    how = f"median of {report.replays} graph replays" if report.replays else "eager calls"
+    cache = "inputs rotated past the L2" if report.rotated else "inputs may sit in cache"
+    lines += [
+        ", ".join(f"{name} {version}" for name, version in report.software.items()),
+        " ".join(f"{name}={value}" for name, value in report.environment.items()),
+        f"Time a call on the slowest rank: {how}, {cache}.",
+        f"Floor: the least memory traffic, at a copy's measured {report.copy_gb_per_s:.0f} GB/s.",
+        *report.notes,
+        "" if report.complete else "This run did not finish.",
+    ]
+    return list(filter(None, lines))
+
+
+def _measurements(points: list[Point], plain: bool) -> list[str]:
+    names = ["size", "count", "type", "redop"] if plain else ["size", "rows"]
+    units = ["(B)", "(elements)", "", ""] if plain else ["(B)", ""]
+    rows = [
+        [*names, "time", "algbw", "busbw", "#wrong", "eager", "contender", "setting"],
+        [*units, "(us)", "(GB/s)", "(GB/s)", "", "(us)", "", ""],
+    ]
+    for name in contenders(points):
+        for point in points:
+            if result := point.results.get(name):
+                what = [point.count, point.dtype, point.reduction or "none"]
+                first = [point.size, *(what if plain else [point.rows or "-"])]
+                rows.append([*map(str, first), *_figures(point, result), name, result.setting])
+    lines = _align(rows, text_columns=2)
+    return _comments(lines[:2]) + [f"  {line}" for line in lines[2:]]
+
+
+def _figures(point: Point, result: Result) -> list[str]:
+    return [
+        f"{result.time_us:.2f}",
+        f"{point.size / result.time_us / 1e3:.2f}",
+        f"{point.link_bytes / result.time_us / 1e3:.2f}",
+        "N/A" if result.wrong is None else str(result.wrong),
+        f"{result.eager_us:.2f}",
+    ]
+
+
+def _comparison(points: list[Point]) -> list[str]:
+    names = contenders(points)
+    peers = [name for name in names if not is_ours(name)]
+    lines = []
+    for ours in filter(is_ours, names):
+        rows = [["rows" if points[0].rows else "size", "link bytes", "floor", ours, *peers]]
+        for point in points:
+            if result := point.results.get(ours):
+                cells = [_label(point), short_size(point.link_bytes), f"{point.floor_us:.2f}"]
+                times = [_time(point.results.get(peer), result) for peer in peers]
+                rows.append([*cells, _time(result), *times])
+        lines += ["", *_align(rows)]
+    caption = "Times in us. In brackets, how many times faster symfuse is."
+    return [*lines, caption] if lines and peers else lines
+
+
+def _time(result: Result | None, ours: Result | None = None) -> str:
+    if result is None:
+        return "-"
+    if result.wrong:
+        return "wrong"
+    speedup = f" ({result.time_us / ours.time_us:.2f}x)" if ours and not ours.wrong else ""
+    return f"{result.time_us:.2f}{speedup}"
+
+
+def _skips(points: list[Point]) -> list[str]:
+    """One line for each reason why a contender, or one of its settings, was left out."""
+    sizes: dict[tuple[str, str], list[str]] = {}
+    for point in points:
+        left_out = list(point.skipped.items()) + [
+            (f"{name} ({setting})", outcome)
+            for name, result in point.results.items()
+            for setting, outcome in result.tried.items()
+            if isinstance(outcome, str)
+        ]
+        for key in left_out:
+            sizes.setdefault(key, []).append(_label(point))
+    return [
+        f"No {name}{'' if len(labels) == len(points) else ' at ' + ', '.join(labels)}: {reason}"
+        for (name, reason), labels in sizes.items()
+    ]
+
+
+def _label(point: Point) -> str:
+    return str(point.rows) if point.rows else short_size(point.size)
+
+
+def _align(rows: Sequence[Sequence[str]], text_columns: int = 0) -> list[str]:
+    """Pad to columns: numbers to the right, and the last `text_columns` to the left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = ">" * (len(widths) - text_columns) + "<" * text_columns
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return [layout.format(*row).rstrip() for row in rows]
+
+
+def _comments(lines: Sequence[str]) -> list[str]:
+    return [f"# {line}".rstrip() for line in lines]
