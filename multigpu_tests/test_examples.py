@@ -1,0 +1,58 @@
+"""The examples, run as a user runs them.
+
+The Llama tests use the folder in $SYMFUSE_TEST_MODEL, or else fetch SmolLM2 from the hub.
+"""
+
+import os
+
+import pytest
+
+from multigpu_tests.test_launchers import SYMFUSE_RUN, finish
+
+pytestmark = pytest.mark.tooling
+
+
+@pytest.fixture
+def example(pytestconfig):
+    variables = {"CUDA_VISIBLE_DEVICES": ""} if pytestconfig.getoption("device") == "cpu" else {}
+
+    def run(name, ranks, *arguments):
+        return finish([*SYMFUSE_RUN, "-n", str(ranks), f"examples/{name}", *arguments], variables)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def model():
+    pytest.importorskip("transformers")
+    if folder := os.environ.get("SYMFUSE_TEST_MODEL"):
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"],
+        )
+    except OSError as error:
+        pytest.skip(f"SYMFUSE_TEST_MODEL is unset, and the hub is out of reach: {error}")
+
+
+def test_fused_norm(example, pytestconfig):
+    status, output = example("fused_norm.py", 3)
+    assert status == 0
+    assert f"3 ranks on {pytestconfig.getoption('device')}" in output
+
+
+def test_llama_agrees_with_transformers(example, model):
+    status, output = example("llama.py", 3, "--model", model, "--tokens", "4", "--check")
+    assert status == 0
+    assert "check passed" in output
+    if "SYMFUSE_TEST_MODEL" not in os.environ:  # a folder may hold only part of the model
+        assert "The capital of France" in output
+
+
+def test_llama_refuses_ranks_that_do_not_divide_its_heads(example, model):
+    status, output = example("llama.py", 2, "--model", model, "--layers", "1")
+    assert status != 0
+    assert "3 KV heads do not split over 2 ranks" in output

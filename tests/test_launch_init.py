@@ -1,0 +1,96 @@
+"""`init` in one process: who owns the process group, and what a failed start leaves behind."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import symfuse
+from symfuse.launchers import rendezvous
+
+pytestmark = pytest.mark.tooling
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch):
+    monkeypatch.setattr(rendezvous, "_store", None)
+    before = dict(os.environ)
+    yield
+    monkeypatch.undo()
+    assert not dist.is_initialized()
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == before.get("GLOO_SOCKET_IFNAME")
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server
+
+
+def become_rank_0_of_2(monkeypatch, port):
+    variables = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+
+
+def test_a_group_of_its_own_goes_with_the_context():
+    for _ in range(2):
+        with symfuse.init(device="cpu") as ctx:
+            assert (ctx.rank, ctx.world_size, dist.get_world_size()) == (0, 1, 1)
+        assert not dist.is_initialized()
+
+
+def test_the_users_group_stays():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    group = dist.group.WORLD
+    symfuse.init(device="cpu").close()
+    assert dist.group.WORLD is group
+    dist.destroy_process_group()
+
+
+def test_the_user_may_destroy_the_group_first():
+    with symfuse.init(device="cpu"):
+        dist.destroy_process_group()
+    assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize("arguments", [{"heap_size": "lots"}, {"timeout": 0}, {"device": "gpu"}])
+def test_a_refused_call_leaves_no_group(arguments):
+    with pytest.raises(ValueError, match=r"lots|timeout|gpu"):
+        symfuse.init(**{"device": "cpu", **arguments})
+    assert not dist.is_initialized()
+
+
+def test_a_missing_master_is_named(monkeypatch):
+    become_rank_0_of_2(monkeypatch, port="")
+    with pytest.raises(ValueError, match="MASTER_PORT is unset"):
+        symfuse.init(device="cpu")
+
+
+def test_a_busy_port_is_named(monkeypatch, listener):
+    port = listener.getsockname()[1]
+    become_rank_0_of_2(monkeypatch, port)
+    with pytest.raises(OSError, match=f"cannot listen on port {port}; set MASTER_PORT"):
+        symfuse.init(device="cpu")
+
+
+def test_an_absent_rank_is_named_and_awaited_on_loopback(monkeypatch, listener):
+    port = listener.getsockname()[1]
+    listener.close()
+    become_rank_0_of_2(monkeypatch, port)
+    with pytest.raises(symfuse.PeerTimeoutError, match=r"waiting for ranks \[1\]"):
+        symfuse.init(device="cpu", timeout=0.5)
+    sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    listening = {local for _, local, _, state, *_ in sockets if state == "0A"}
+    assert f"0100007F:{port:04X}" in listening
+
+
+def test_mpi_without_mpi4py_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(ImportError, match=r"Open MPI.*pip install mpi4py"):
+        symfuse.init(device="cpu")
