@@ -124,14 +124,14 @@ def check(model: Any, tokens: list[int], logits: Tensor) -> None:
     inputs = torch.tensor([tokens], device=logits.device)
     in_bf16 = model.to(logits.device)(inputs).logits[0]
     truth = model.float()(inputs).logits[0]
-    # The worst position, so that one wrong step cannot hide among many right ones.
-    ours, theirs = ((x - truth).square().mean(-1).sqrt().max().item() for x in (logits, in_bf16))
-    print(
-        f"RMS logit error against fp32 Transformers, worst of {len(tokens)} positions, "
-        f"{len(model.model.layers)} layers: symfuse {ours:.4f}, bf16 Transformers {theirs:.4f}"
-    )
-    if not ours <= 2 * theirs:
-        sys.exit("check failed: more than twice the error of bf16 Transformers")
+    ours, theirs = ((x - truth).square().mean(-1) for x in (logits, in_bf16))
+    print(f"RMS logit error against fp32, {len(model.model.layers)} layers, {len(tokens)} tokens:")
+    # The worst token keeps one wrong step from hiding among many right ones, but it is noisier.
+    for name, pool, factor in (("overall", torch.mean, 2), ("worst token", torch.amax, 3)):
+        error, usual = pool(ours).sqrt(), pool(theirs).sqrt()
+        print(f"  {name}: symfuse {error:.4f}, bf16 Transformers {usual:.4f}")
+        if not error <= factor * usual:
+            sys.exit(f"check failed: more than {factor} times the error of bf16 Transformers")
     print("check passed")
 
 

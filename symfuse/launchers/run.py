@@ -28,10 +28,11 @@ def run(
     if launcher not in LAUNCHERS:
         raise ValueError(f"launcher must be one of {', '.join(LAUNCHERS)}, not {launcher!r}")
     front = _torchrun(ranks) if launcher == "torchrun" else _mpirun(ranks)
-    with private_mps() if mps else contextlib.nullcontext({}) as additions:
-        return _call(
-            [*front, sys.executable, "-u", *argv_of_python], _environment(ranks) | additions
-        )
+    command = [*front, sys.executable, "-u", *argv_of_python]
+    if not mps:
+        return _call(command, _environment(ranks))
+    with private_mps() as additions:
+        return _call(command, _environment(ranks) | additions)
 
 
 def _torchrun(ranks: int) -> list[str]:
