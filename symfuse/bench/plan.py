@@ -1,5 +1,7 @@
 """From options to the cases of a run."""
 
+from collections.abc import Callable
+
 import torch
 
 from symfuse.bench.case import Case
@@ -8,7 +10,7 @@ from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
 from symfuse.bench.options import COLLECTIVES, Options
 from symfuse.bench.team import Team
 
-_ROWWISE = {
+_ROWWISE: dict[str, Callable[..., Case]] = {
     "fused-norm": Norm,
     "all-reduce-norm": Norm,
     "all-gather-quant": AllGatherQuant,

@@ -112,10 +112,11 @@ def _skips(points: list[Point]) -> list[str]:
         ]
         for key in left_out:
             sizes.setdefault(key, []).append(_label(point))
-    return [
-        f"No {name}{'' if len(labels) == len(points) else ' at ' + ', '.join(labels)}: {reason}"
-        for (name, reason), labels in sizes.items()
-    ]
+    names: dict[str, list[str]] = {}
+    for (name, reason), labels in sizes.items():
+        where = "" if len(labels) == len(points) else f" at {', '.join(labels)}"
+        names.setdefault(f"{where}: {reason}", []).append(name)
+    return [f"No {', '.join(group)}{why}" for why, group in names.items()]
 
 
 def _label(point: Point) -> str:

@@ -72,7 +72,7 @@ def local_step(
     """From the rows `x` to `values` and `scales`, which may have any row stride."""
     if case.quant not in _FORMATS:
         raise UnavailableError(f"its norm and quantisation kernel has no {case.quant}")
-    tensors = {
+    tensors: dict[str, Any] = {
         "x": x,
         "residual": slot.get("residual"),
         "weight": case.weight if isinstance(case, Norm) else None,
