@@ -1,9 +1,12 @@
 """Inputs and outputs for tests that run on every rank."""
 
 import contextlib
+import itertools
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.tensors import JUNK, bits, junk, random
 
@@ -12,6 +15,14 @@ def on(ranks, *values):
     """A parameter set that runs at one world size, or at a tuple of them."""
     sizes = ranks if isinstance(ranks, tuple) else (ranks,)
     return pytest.param(*values, marks=pytest.mark.ranks(*sizes))
+
+
+def spread(cases, over):
+    """Deal parameter sets out to world sizes in turn: the full product would take too long."""
+    return [
+        on(size, *case) if type(case) is tuple else on(size, case)
+        for size, case in zip(itertools.cycle(over), cases)
+    ]
 
 
 def per_rank(ctx, shape, dtype=torch.bfloat16, seed=0, make=random):
@@ -25,10 +36,8 @@ def mine(ctx, tensors, heap=False):
 
 
 def place(ctx, tensor, heap=False):
-    """A copy on the device. Heap allocation is collective, so all ranks need the same shape."""
-    if heap:
-        return ctx.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-    return tensor.to(ctx.device, copy=True)
+    """A contiguous copy on the device. Collective with `heap`, though shapes may differ."""
+    return _flat(ctx, tensor.numel(), tensor.dtype, heap).view(tensor.shape).copy_(tensor)
 
 
 def output(ctx, like, heap=False):
@@ -49,3 +58,19 @@ def guarded(ctx, like, heap=False, misaligned=False):
 def paths(ctx, op):
     """How often each algorithm has served `op`."""
     return dict(ctx.stats().get(op, {}).get("paths", {}))
+
+
+def delay(ctx, fraction=1.0):
+    """Hold this rank's next call back by up to a few calls' worth of time."""
+    if ctx.device.type == "cuda":
+        torch.cuda._sleep(int(fraction * 400_000))
+    else:
+        time.sleep(fraction * 0.15)
+
+
+def _flat(ctx, count, dtype, heap):
+    if not heap:
+        return torch.empty(count, dtype=dtype, device=ctx.device)
+    most = torch.tensor(count)
+    dist.all_reduce(most, dist.ReduceOp.MAX, ctx.group)
+    return ctx.empty((int(most),), dtype=dtype)[:count]
