@@ -1,0 +1,51 @@
+"""Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap."""
+
+from symfuse.comms.all_gather import all_gather
+from symfuse.comms.all_to_all import all_to_all
+from symfuse.comms.barrier import barrier
+from symfuse.comms.broadcast import broadcast
+from symfuse.comms.reduce_scatter import reduce_scatter
+from symfuse.fused.all_gather_quant import all_gather_quant
+from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
+from symfuse.fused.norm import NormResult
+from symfuse.fused.quant.formats import Quant, is_supported
+from symfuse.fused.quantize import dequantize, quantize
+from symfuse.fused.reduce_scatter_rmsnorm import reduce_scatter_rmsnorm
+from symfuse.launchers import init
+from symfuse.runtime.context import Context
+from symfuse.runtime.errors import (
+    HeapExhaustedError,
+    MismatchError,
+    PeerTimeoutError,
+    SymfuseError,
+    UnsupportedDeviceError,
+)
+from symfuse.runtime.sizes import shard_range
+from symfuse.runtime.version import __version__
+
+__all__ = [
+    "Context",
+    "HeapExhaustedError",
+    "MismatchError",
+    "NormResult",
+    "PeerTimeoutError",
+    "Quant",
+    "SymfuseError",
+    "UnsupportedDeviceError",
+    "__version__",
+    "all_gather",
+    "all_gather_quant",
+    "all_reduce",
+    "all_reduce_rmsnorm",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "dequantize",
+    "init",
+    "is_supported",
+    "quantize",
+    "reduce_scatter",
+    "reduce_scatter_rmsnorm",
+    "shard_range",
+]

@@ -1,0 +1,1 @@
+"""Plain collectives, one to a file, and the routes and checks that they share."""

@@ -1,0 +1,10 @@
+"""Barrier."""
+
+from symfuse.runtime.context import Context, meet, start_call
+
+
+def barrier(ctx: Context) -> None:
+    """Hold this stream until every rank's stream has come this far. The host does not wait."""
+    with start_call(ctx, "barrier") as call:
+        meet(call)
+        call.record("direct", 0)

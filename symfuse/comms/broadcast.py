@@ -1,0 +1,125 @@
+"""Broadcast. With `n` bytes in `x`:
+
+- by packets, the source sends all of `x` to every peer, in one trip;
+- otherwise it sends each peer a shard, which that peer relays. No rank sends more than `n`.
+"""
+
+import operator
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import Output, check_tensor, dense, heap_offset, shard_sizes
+from symfuse.comms.cost import Cost, choose, packets_cost, two_shot_cost
+from symfuse.comms.move import Move, launch_move, words_of
+from symfuse.comms.plan import Parts, Route, Schedule, stream_schedule, stream_tiling, vector_width
+from symfuse.comms.routes import (
+    Piece,
+    all_but,
+    collect,
+    copy_all,
+    count_of,
+    first_start,
+    offset_of,
+    scatter,
+    sources_for,
+    stride,
+    targets_for,
+)
+from symfuse.runtime.call import Call
+from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.lifecycle import begin, finish
+from symfuse.runtime.device.link import Frame, healthy, pick
+
+
+@triton.jit
+def _relay_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    src: tl.tensor,
+    shards: Parts,
+    schedule: Schedule,
+    DIRECT: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    link = begin(frame)
+    if DIRECT:
+        link = barrier(link)  # The source's x is ready, and every other x is free.
+    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+        piece = Piece(shards, start, schedule.piece)
+        own = offset_of(piece, frame.rank) * TILING.width
+        if not DIRECT:
+            link = scatter(link, x, Piece(shards, start, piece.size * (frame.rank == src)), TILING)
+        if healthy(link):
+            source = pick(sources_for(link, x, own, DIRECT), src)
+            targets = targets_for(link, x, own, DIRECT)
+            counts = all_but(src, [count_of(piece, frame.rank) * TILING.width for _ in targets])
+            copy_all([source for _ in targets], targets, counts, piece.size, TILING, True)
+        if not DIRECT:
+            link = barrier(link)
+            collect(link, x, Piece(shards, start, piece.size * (frame.rank != src)), TILING)
+    if DIRECT:
+        link = barrier(link)  # Every peer has read the source's x and written the others.
+    finish(link)
+
+
+def _relay(
+    call: Call,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    src: int,
+    algorithm: str,
+    agreed: dict[str, object],
+) -> None:
+    fabric, direct = call.fabric, algorithm == "direct"
+    unit = vector_width(1, Parts.overlaid([x.nbytes]))
+    counts = list(shard_sizes(x.nbytes // unit, fabric.world_size - 1))
+    counts.insert(src, 0)
+    words = words_of(x, unit)
+    schedule = stream_schedule(fabric, max(counts), unit)
+    call.launch(
+        _relay_kernel,
+        schedule.programs(fabric.programs),
+        *(words, src, Parts.adjacent(counts), schedule),
+        agreed={**agreed, "algorithm": algorithm, "x at": heap_offset(call, x) if direct else None},
+        results=[out],
+        DIRECT=direct,
+        TILING=stream_tiling(fabric.world_size, unit // words.dtype.itemsize, words.dtype.itemsize),
+    )
+
+
+def broadcast(
+    x: torch.Tensor, ctx: Context, *, src: int = 0, algorithm: str | None = None
+) -> torch.Tensor:
+    """Overwrite every rank's `x` with rank `src`'s, and return `x`."""
+    with start_call(ctx, "broadcast") as call:
+        world, is_source = ctx.world_size, ctx.rank == src
+        check_tensor("x", x, ctx.device)
+        if not 0 <= (src := operator.index(src)) < world:
+            raise ValueError(f"src must be a rank from 0 to {world - 1}, got {src}")
+        if is_source:
+            data = dense(x)
+            out = data.new_empty(0)  # The source keeps its x, even after a fault.
+        else:
+            result = Output("x", x, x.shape, x.dtype, x.device)
+            data = out = result.buffer
+
+        nbytes = data.nbytes
+        costs: dict[str, Cost | str] = {
+            "packets": packets_cost(call.fabric, nbytes, nbytes * (world - 1)),
+            "direct": two_shot_cost(Route(pull=True, push=True), 0, nbytes)
+            if heap_offset(call, data) is not None
+            else "x is not a heap tensor",
+            "streamed": two_shot_cost(Route(), 0, nbytes),
+        }
+        algorithm = choose(call, algorithm, nbytes, costs)
+        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "src": src}
+        if algorithm == "packets" or world == 1:
+            sends = Parts.overlaid([nbytes * (is_source and peer != src) for peer in range(world)])
+            receives = Parts.overlaid([out.nbytes * (peer == src) for peer in range(world)])
+            launch_move(call, Move(data, out, sends, receives), algorithm, agreed, same=True)
+        else:
+            _relay(call, data, out, src, algorithm, agreed)
+        return x if is_source else result.deliver()

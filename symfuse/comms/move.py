@@ -1,0 +1,184 @@
+"""Moving bytes: part `p` of each rank's `x` goes to rank `p`, into the sender's part of `out`.
+
+All-gather, all-to-all and broadcast differ only in their parts. Each byte crosses one link once.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import heap_offset
+from symfuse.comms.cost import Cost, packets_cost
+from symfuse.comms.plan import (
+    Parts,
+    Schedule,
+    packet_programs,
+    packet_schedule,
+    packet_tiling,
+    stream_schedule,
+    stream_tiling,
+    vector_width,
+)
+from symfuse.comms.routes import (
+    Piece,
+    collect,
+    copy_all,
+    counts_of,
+    first_start,
+    load_tiles,
+    offset_of,
+    places_of,
+    store_tiles,
+    stride,
+    targets_for,
+    tile_index,
+)
+from symfuse.runtime.call import Call
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.lifecycle import begin, finish
+from symfuse.runtime.device.link import Frame, Link, healthy
+from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.kernels import Pointer
+
+
+@triton.jit
+def move_pieces(
+    link: Link,
+    x: tl.tensor,
+    out: tl.tensor,
+    sends: Parts,
+    receives: Parts,
+    schedule: Schedule,
+    PUSH: tl.constexpr,
+    SAME: tl.constexpr,
+    TILING: tl.constexpr,
+) -> Link:
+    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+        sent, received = Piece(sends, start, schedule.piece), Piece(receives, start, schedule.piece)
+        if healthy(link):
+            targets = targets_for(
+                link, out, offset_of(received, link.frame.rank) * TILING.width, PUSH
+            )
+            sources, counts = places_of(x, sent, TILING.width), counts_of(sent, TILING.width)
+            copy_all(sources, targets, counts, schedule.piece, TILING, SAME)
+        if not PUSH:
+            link = barrier(link)
+            collect(link, out, received, TILING)
+    return link
+
+
+@triton.jit
+def _move_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    out: tl.tensor,
+    sends: Parts,
+    receives: Parts,
+    schedule: Schedule,
+    PUSH: tl.constexpr,
+    SAME: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    link = begin(frame)
+    if PUSH:
+        link = barrier(link)  # Every peer's out is free.
+    link = move_pieces(link, x, out, sends, receives, schedule, PUSH, SAME, TILING)
+    if PUSH:
+        link = barrier(link)  # Every peer has written this rank's out.
+    finish(link)
+
+
+@triton.jit
+def _move_packets_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    out: tl.tensor,
+    sends: Parts,
+    receives: Parts,
+    schedule: Schedule,
+    SAME: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    link = begin(frame)
+    index = tile_index(TILING)
+    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+        sent, received = Piece(sends, start, schedule.piece), Piece(receives, start, schedule.piece)
+        going, coming = counts_of(sent, TILING.width), counts_of(received, TILING.width)
+        tiles = load_tiles(places_of(x, sent, TILING.width), going, index, SAME)
+        link, tiles = exchange_packets(link, tiles, going, coming)
+        if healthy(link):
+            store_tiles(places_of(out, received, TILING.width), coming, index, tiles)
+    finish(link)
+
+
+def words_of(tensor: torch.Tensor, unit_bytes: int) -> Pointer:
+    """A tensor of any dtype as kernels move it: in whole words where the units allow."""
+    return Pointer(tensor.data_ptr(), torch.int32 if unit_bytes >= 4 else torch.uint8)
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Dense tensors and their parts, in bytes."""
+
+    x: torch.Tensor
+    out: torch.Tensor
+    sends: Parts
+    receives: Parts
+
+    def unit_bytes(self) -> int:
+        return vector_width(1, self.sends, self.receives)
+
+    def arguments(self, unit_bytes: int) -> tuple[Pointer, Pointer, Parts, Parts]:
+        return (
+            words_of(self.x, unit_bytes),
+            words_of(self.out, unit_bytes),
+            self.sends.divided(unit_bytes),
+            self.receives.divided(unit_bytes),
+        )
+
+
+def move_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | str]:
+    """For parts of up to `longest` bytes. `on_heap` is about the tensor that receives them."""
+    sent = longest * (fabric.world_size - 1)
+    return {
+        "packets": packets_cost(fabric, longest, sent),
+        "direct": Cost(2, 2, sent) if on_heap else "out is not a heap tensor",
+        "streamed": Cost(1, 1, sent, sent),
+    }
+
+
+def launch_move(
+    call: Call, move: Move, algorithm: str, agreed: dict[str, object], *, same: bool
+) -> None:
+    """Queue a move whose unit and longest part are the same on all ranks.
+
+    `same` says that all of a rank's sends are the same bytes. The direct route also needs each
+    sender's part to lie at the same place in every rank's `out`.
+    """
+    fabric, unit = call.fabric, move.unit_bytes()
+    x, out, sends, receives = move.arguments(unit)
+    longest, itemsize = max(sends.counts + receives.counts), x.dtype.itemsize
+    agreed = {**agreed, "algorithm": algorithm}
+    if algorithm == "packets":
+        tiling = packet_tiling(unit // itemsize, itemsize)
+        schedule = packet_schedule(fabric, longest, tiling, itemsize)
+        kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {}
+    else:
+        tiling = stream_tiling(fabric.world_size, unit // itemsize, itemsize)
+        schedule = stream_schedule(fabric, longest, unit)
+        kernel, programs, route = _move_kernel, fabric.programs, {"PUSH": algorithm == "direct"}
+        if algorithm == "direct":
+            agreed["out at"] = heap_offset(call, move.out)
+    call.launch(
+        kernel,
+        schedule.programs(programs),
+        *(x, out, sends, receives, schedule),
+        agreed=agreed,
+        results=[move.out],
+        SAME=same,
+        TILING=tiling,
+        **route,
+    )

@@ -1,0 +1,108 @@
+"""Dividing a message among ranks, programs and rounds. Only agreed values may go in."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from symfuse.runtime import layout
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.kernels import THREADS, Ints
+from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
+
+_MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
+_ROUND_BYTES = 512 << 10  # What a program sends to all its peers between two barriers, at most.
+
+
+class Parts(NamedTuple):
+    """For each rank, a range of units in a tensor."""
+
+    offsets: Ints
+    counts: Ints
+
+    @staticmethod
+    def adjacent(counts: Sequence[int]) -> "Parts":
+        return Parts(Ints(accumulate(counts[:-1], initial=0)), Ints(counts))
+
+    @staticmethod
+    def overlaid(counts: Sequence[int]) -> "Parts":
+        return Parts(Ints([0] * len(counts)), Ints(counts))
+
+    def divided(self, unit: int) -> "Parts":
+        return Parts(*(Ints([n // unit for n in field]) for field in self))
+
+
+class Schedule(NamedTuple):
+    """Programs take turns at pieces of `piece` units, the same piece of every part.
+
+    So a program meets the same units in every phase, and its own barriers cover them.
+    """
+
+    piece: int
+    longest: int
+    """At least 1, so that an empty call still meets its peers."""
+
+    def programs(self, limit: int) -> int:
+        return min(ceil_div(self.longest, self.piece), limit)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    width: int
+    """Elements in a unit: a row, or in a flat message the widest vector that divides all parts."""
+    tile: int
+    """Elements per peer that a program has in flight."""
+    vector: int
+    """Elements in one access."""
+
+
+@dataclass(frozen=True)
+class Route:
+    pull: bool = False
+    """Inputs are read from the peers' heap tensors, rather than sent through mailboxes."""
+    push: bool = False
+    """Outputs are written to the peers' heap tensors, likewise."""
+
+
+def vector_width(itemsize: int, *parts: Parts) -> int:
+    return math.gcd(16 // itemsize, *(n for part in parts for field in part for n in field))
+
+
+def stream_tiling(world_size: int, width: int, itemsize: int) -> Tiling:
+    """Eight accesses in flight per thread keep a processor's share of memory busy."""
+    vector = math.gcd(16 // itemsize, width)
+    return Tiling(width, THREADS * vector * max(8 // next_power_of_2(world_size), 1), vector)
+
+
+def packet_tiling(width: int, itemsize: int) -> Tiling:
+    """8 bytes an access, which is a pair of packets: threads send just what they load."""
+    tile_bytes = THREADS * (16 if width * itemsize >= 8 else 8)
+    return Tiling(width, tile_bytes // itemsize, min(width, 8 // itemsize))
+
+
+def packet_programs(fabric: Fabric) -> int:
+    return min(fabric.programs, layout.packet_programs(fabric.world_size))
+
+
+def balanced(longest: int, programs: int, *, least: int, most: int, step: int = 1) -> Schedule:
+    """Equal pieces, in as few rounds as `most` allows. `most` is a multiple of `step`."""
+    longest = max(longest, 1)
+    turns = programs * ceil_div(longest, programs * most)
+    return Schedule(min(round_up(max(ceil_div(longest, turns), least), step), most), longest)
+
+
+def mailbox_bytes(fabric: Fabric) -> int:
+    """How much of a mailbox a round fills."""
+    return min(fabric.slot_bytes, _ROUND_BYTES // next_power_of_2(fabric.world_size))
+
+
+def stream_schedule(fabric: Fabric, longest: int, unit_bytes: int) -> Schedule:
+    least, most, step = (n // unit_bytes for n in (_MIN_PIECE_BYTES, mailbox_bytes(fabric), 256))
+    return balanced(longest, fabric.programs, least=least, most=most, step=step)
+
+
+def packet_schedule(fabric: Fabric, longest: int, tiling: Tiling, itemsize: int) -> Schedule:
+    least, step = (n // (tiling.width * itemsize) for n in (1024, 256))
+    most = tiling.tile // tiling.width
+    return balanced(longest, packet_programs(fabric), least=least, most=most, step=step)

@@ -1,0 +1,115 @@
+"""Reduce-scatter. With `n` bytes in `x`, a rank's links carry `n (W - 1) / W` each way."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import (
+    Output,
+    check_dim,
+    dense,
+    heap_offset,
+    resized,
+    shard_sizes,
+    split_sizes,
+)
+from symfuse.comms.cost import Cost, choose, packets_cost, scatter_cost
+from symfuse.comms.plan import Parts, Route, Schedule, stream_schedule, stream_tiling, vector_width
+from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
+from symfuse.comms.routes import Piece, first_start, offset_of, scatter, sources_for, stride
+from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.lifecycle import begin, finish
+from symfuse.runtime.device.link import Frame
+
+
+@triton.jit
+def _reduce_scatter_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    out: tl.tensor,
+    shards: Parts,
+    schedule: Schedule,
+    OP: tl.constexpr,
+    PULL: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    link = begin(frame)
+    if PULL:
+        link = barrier(link)  # Every peer's x is ready.
+    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+        piece = Piece(shards, start, schedule.piece)
+        if not PULL:
+            link = scatter(link, x, piece, TILING)
+        sources = sources_for(link, x, offset_of(piece, frame.rank) * TILING.width, PULL)
+        reduce_into(link, sources, (out + start * TILING.width,), piece, OP, TILING)
+    if PULL:
+        link = barrier(link)  # Every peer has read this rank's x, which may now change.
+    finish(link)
+
+
+def reduce_scatter(
+    x: torch.Tensor,
+    ctx: Context,
+    *,
+    op: str = "sum",
+    dim: int = 0,
+    sizes: Sequence[int] | None = None,
+    out: torch.Tensor | None = None,
+    algorithm: str | None = None,
+) -> torch.Tensor:
+    """Reduce `x` over the ranks, and return this rank's shard along `dim`.
+
+    Shards follow `shard_range` unless `sizes` gives one size per rank.
+    """
+    with start_call(ctx, "reduce_scatter") as call:
+        fabric, world = call.fabric, ctx.world_size
+        check_reduction(call, x, op)
+        dim = check_dim(x, dim)
+        total = x.shape[dim]
+        sizes = shard_sizes(total, world) if sizes is None else sizes
+        sizes = split_sizes("sizes", sizes, total, world)
+        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "dim": dim, "sizes": sizes}
+        shape = resized(x.shape, dim, sizes[ctx.rank])
+
+        x = dense(x, dim)
+        shards = Parts.adjacent([size * math.prod(x.shape[1:]) for size in sizes])
+        own_shard = x.data_ptr() + shards.offsets[ctx.rank] * x.itemsize
+        in_place = isinstance(out, torch.Tensor) and out.data_ptr() == own_shard
+        result = Output(
+            "out", out, shape, x.dtype, x.device, dim=dim, reads=[] if in_place else [x]
+        )
+
+        x_at = heap_offset(call, x)
+        longest = max(shards.counts) * x.itemsize
+        sent = longest * (world - 1)
+        costs: dict[str, Cost | str] = {
+            "packets": packets_cost(fabric, longest, sent),
+            "direct": scatter_cost(Route(pull=True), sent)
+            if x_at is not None
+            else "x is not a heap tensor",
+            "streamed": scatter_cost(Route(), sent),
+        }
+        agreed["algorithm"] = algorithm = choose(call, algorithm, x.nbytes, costs)
+
+        width = vector_width(x.itemsize, shards)
+        shards = shards.divided(width)
+        if algorithm == "packets":
+            reduce_by_packets(call, x, result.buffer, shards, width, op, agreed, same=False)
+        else:
+            pull = algorithm == "direct"
+            schedule = stream_schedule(fabric, max(shards.counts), width * x.itemsize)
+            call.launch(
+                _reduce_scatter_kernel,
+                schedule.programs(fabric.programs),
+                *(x, result.buffer, shards, schedule),
+                agreed={**agreed, "x at": x_at if pull else None},
+                results=[result.buffer],
+                OP=op,
+                PULL=pull,
+                TILING=stream_tiling(fabric.world_size, width, x.itemsize),
+            )
+        return result.deliver()

@@ -1,0 +1,1 @@
+"""Collectives fused with normalisation and quantisation."""

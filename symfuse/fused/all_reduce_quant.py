@@ -1,0 +1,143 @@
+"""All-reduce with 8-bit values on the links: the two-shot algorithm, quantised in both shots.
+
+A rank quantises even the terms and sums that it keeps, so every rank gets the same bits, and a
+row's bits do not depend on which rank owns it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms import all_reduce as exact
+from symfuse.comms.arguments import Output, check_tensor, dense, shard_sizes
+from symfuse.comms.cost import choose, two_shot_cost
+from symfuse.comms.plan import Parts, Route, Schedule
+from symfuse.comms.reduction import reduce_tiles
+from symfuse.comms.routes import Piece, count_of, first_start, offset_of, stride
+from symfuse.fused.outputs import describe, resolve_quant
+from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
+from symfuse.fused.quant.formats import Format, QuantLike
+from symfuse.fused.rows import FLOATS, MAX_HIDDEN, Matrix, plan_rows, planes_of, rows_of
+from symfuse.fused.tiles import Tile, load_rows, mail_planes, read_planes, store_rows
+from symfuse.runtime.call import Call
+from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.floats import narrow, widen
+from symfuse.runtime.device.lifecycle import begin, finish
+from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.kernels import Pointer
+
+_CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
+
+
+@triton.jit
+def _all_reduce_quant_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    out: tl.tensor,
+    planes: tl.tuple,
+    shards: Parts,
+    schedule: Schedule,
+    OP: tl.constexpr,
+    ROWS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    WORLD: tl.constexpr = len(frame.heaps)
+    link = begin(frame)
+    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+        piece = Piece(shards, start, schedule.piece)
+        if healthy(link):
+            for step in range(WORLD):
+                owner = (frame.rank + step) % WORLD  # Ranks start at different peers.
+                row, count = offset_of(piece, owner), count_of(piece, owner)
+                for first in range(0, count, ROWS.per_tile):
+                    tile = Tile(first, count, piece.size)
+                    term = widen(load_rows(x + row * ROWS.width, tile, ROWS))
+                    blocks = quantize_tile(term, 1.0, ROWS.width, FORMAT, frame.arch)
+                    mail_planes(link, owner, planes, tile, blocks)
+        link = barrier(link)
+        if healthy(link):
+            own = count_of(piece, frame.rank)
+            for first in range(0, own, ROWS.per_tile):
+                tile = Tile(first, own, piece.size)
+                terms = ()
+                for rank in tl.static_range(WORLD):
+                    terms += (dequantize_tile(read_planes(link, rank, planes, tile), 1.0, FORMAT),)
+                total = reduce_tiles(terms, OP, frame.arch)
+                blocks = quantize_tile(total, 1.0, ROWS.width, FORMAT, frame.arch)
+                for rank in tl.static_range(WORLD):
+                    mail_planes(link, rank, planes, tile, blocks)
+        link = barrier(link)
+        if healthy(link):
+            for owner in range(WORLD):
+                row, count = offset_of(piece, owner), count_of(piece, owner)
+                for first in range(0, count, ROWS.per_tile):
+                    tile = Tile(first, count, piece.size)
+                    total = dequantize_tile(read_planes(link, owner, planes, tile), 1.0, FORMAT)
+                    total = narrow(total, out.dtype.element_ty, frame.arch)
+                    store_rows(out + row * ROWS.width, tile, total, ROWS)
+    finish(link)
+
+
+def _launch(
+    call: Call, x: torch.Tensor, out: torch.Tensor, op: str, form: Format, agreed: dict[str, object]
+) -> None:
+    """`x` and `out` are dense and 2-D."""
+    rows = rows_of(x.shape[1], x.itemsize, form)
+    shapes = planes_of(rows, form)
+    dtypes = (form.element.dtype, form.scale_dtype)
+    planes = tuple(Matrix(Pointer(0, t), 1, shape) for t, shape in zip(dtypes, shapes, strict=True))
+    shards = Parts.adjacent(shard_sizes(len(x), call.fabric.world_size))
+    plan = plan_rows(call, shards.counts[0], rows, sum(shape.padded_bytes for shape in shapes))
+    call.launch(
+        _all_reduce_quant_kernel,
+        plan.programs,
+        *(x, out, planes, shards, plan.schedule),
+        agreed=agreed,
+        results=[out],
+        lanes=plan.lanes,
+        OP=op,
+        ROWS=rows,
+        FORMAT=form,
+    )
+
+
+def all_reduce(
+    x: torch.Tensor,
+    ctx: Context,
+    *,
+    op: str = "sum",
+    quant: QuantLike | None = None,
+    out: torch.Tensor | None = None,
+    algorithm: str | None = None,
+) -> torch.Tensor:
+    """Reduce `x` over the ranks with "sum", "avg", "min" or "max". `out=x` works in place.
+
+    `quant` sends 8-bit values, at some cost in accuracy. The result has `x`'s dtype all the same.
+    """
+    if quant is None:
+        return exact.all_reduce(x, ctx, op, out, algorithm)
+    with start_call(ctx, "all_reduce") as call:
+        check_tensor("x", x, ctx.device, dtypes=FLOATS)
+        form, given = resolve_quant(quant, ctx.device, call.fabric.arch)
+        if op not in ("sum", "avg"):
+            raise ValueError(f"with quant, op must be 'sum' or 'avg', got {op!r}")
+        if form.element.bits != 8 or form.scaling == "static":
+            raise ValueError(
+                "all_reduce's quant must be fp8_per_token, fp8_per_group, int8_per_token or mxfp8"
+            )
+        x = dense(x)
+        result = Output("out", out, x.shape, x.dtype, x.device, reads=[x])
+        half = x.numel() * (ctx.world_size - 1) / ctx.world_size
+        choose(call, algorithm, x.nbytes, {"streamed": two_shot_cost(Route(), half, half)})
+        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "quant": describe(form, given)}
+
+        hidden = max(x.shape[-1], 1) if x.dim() else 1
+        width = hidden if hidden <= MAX_HIDDEN else _CUT
+        if hidden % width == 0:
+            _launch(call, x.view(-1, width), result.buffer.view(-1, width), op, form, agreed)
+        else:
+            padded = torch.nn.functional.pad(x.detach(), (0, -hidden % width))
+            _launch(call, padded.view(-1, width), padded.view(-1, width), op, form, agreed)
+            result.buffer.detach().copy_(padded[..., :hidden])
+        return result.deliver()

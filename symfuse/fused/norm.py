@@ -1,0 +1,169 @@
+"""What both fused norms share: their arguments, their result, and their arithmetic."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import Output, check_tensor, dense
+from symfuse.fused.outputs import OutLike, Planes, check_disjoint, describe, resolve_quant
+from symfuse.fused.quant.codec import load_given, quantize_tile
+from symfuse.fused.quant.formats import Format, QuantLike
+from symfuse.fused.rows import FLOATS, Rows, rows_of
+from symfuse.fused.tiles import Tile, load_rows, store_rows
+from symfuse.runtime.call import Call
+from symfuse.runtime.device.floats import narrow, widen
+
+
+@dataclass(frozen=True, slots=True)
+class NormResult:
+    values: torch.Tensor
+    """The normalised rows, quantised if asked."""
+    scales: torch.Tensor | None
+    """None without quantisation."""
+    residual: torch.Tensor
+    """The sum over ranks plus the residual: the next layer's residual."""
+    normed: torch.Tensor | None = None
+    """With `keep_normed`, the rows of `values` before quantisation."""
+
+
+class Norm(NamedTuple):
+    """A kernel's view of the norm."""
+
+    weight: torch.Tensor
+    weight_offset: float
+    eps: float
+    residual: torch.Tensor | None
+    residual_out: torch.Tensor
+    given_scale: torch.Tensor | float
+    rows: Rows
+    form: Format | None
+    keep_normed: bool
+
+
+@triton.jit
+def _sum_pairwise(tile: tl.tensor) -> tl.tensor:
+    """Each row's sum, neighbours first.
+
+    `tl.sum`'s order follows the register layout, which differs between kernels. A sum of two
+    terms has no order, so this tree gives the same bits in every kernel and on every target.
+    """
+    for _ in tl.static_range(15):
+        if tile.shape[1] > 1:
+            tile = tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)), axis=2)
+    return tile
+
+
+@triton.jit
+def load_norm_inputs(norm: Norm, piece_row: tl.tensor, tile: Tile) -> tl.tuple:
+    """What `add_norm_quantize` reads. Loading it early hides its latency behind the sum's."""
+    ROWS: tl.constexpr = norm.rows
+    column = tl.arange(0, ROWS.block)[None, :]
+    weight = tl.load(norm.weight + column, column < ROWS.width, 0)
+    if norm.residual is None:
+        residual = tl.zeros((ROWS.per_tile, ROWS.block), tl.float32)
+    else:
+        residual = load_rows(norm.residual + piece_row * ROWS.width, tile, ROWS)
+    return weight, residual, load_given(norm.given_scale)
+
+
+@triton.jit
+def add_norm_quantize(
+    total: tl.tensor,
+    inputs: tl.tuple,
+    norm: Norm,
+    piece_row: tl.tensor,
+    tile: Tile,
+    ARCH: tl.constexpr,
+) -> tl.tuple:
+    """Store the new residual, and return the planes of the result. It rounds as unfused code does."""
+    ROWS: tl.constexpr = norm.rows
+    weight, residual, given_scale = inputs
+    hidden = narrow(widen(total) + widen(residual), total.dtype, ARCH)
+    store_rows(norm.residual_out + piece_row * ROWS.width, tile, hidden, ROWS)
+
+    h = widen(hidden)
+    rms = tl.sqrt_rn(tl.div_rn(_sum_pairwise(h * h), ROWS.width) + norm.eps)
+    y = narrow(h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset), total.dtype, ARCH)
+
+    if norm.form is None:
+        planes = (y,)
+    else:
+        planes = quantize_tile(widen(y), given_scale, ROWS.width, norm.form, ARCH)
+        if norm.keep_normed:
+            planes += (y,)
+    return planes
+
+
+class NormCall:
+    """A fused norm's checked arguments and its outputs."""
+
+    def __init__(
+        self,
+        call: Call,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        *,
+        residual: torch.Tensor | None,
+        residual_out: torch.Tensor | None,
+        residual_shape: tuple[int, ...],
+        out: OutLike,
+        out_leading: tuple[int, ...],
+        eps: float,
+        weight_offset: float,
+        quant: QuantLike | None,
+        keep_normed: bool,
+        alone: bool = False,
+    ) -> None:
+        device, hidden = x.device, x.shape[-1]
+        check_tensor("weight", weight, device, dtypes=FLOATS, shape=[hidden])
+        if residual is not None:
+            check_tensor("residual", residual, device, dtypes=[x.dtype], shape=residual_shape)
+            residual = dense(residual)
+        if not (0 <= eps < math.inf and math.isfinite(weight_offset)):
+            raise ValueError(
+                f"eps must be finite and not negative, and weight_offset finite: "
+                f"got {eps} and {weight_offset}"
+            )
+        form, given = (
+            (None, 1.0) if quant is None else resolve_quant(quant, device, call.fabric.arch)
+        )
+        rows, weight = rows_of(hidden, x.itemsize, form, alone=alone), dense(weight)
+        reads = (x, residual)
+        self._keep_normed = bool(keep_normed)
+        self._residual = Output(
+            "residual_out", residual_out, residual_shape, x.dtype, device, reads=reads
+        )
+        self.planes = Planes(
+            out, out_leading, x, rows, form, given, reads=reads, keep_unquantised=self._keep_normed
+        )
+        self.results = [self._residual.buffer, *self.planes.buffers]
+        check_disjoint(weight, *self.results)
+        self.norm = Norm(
+            weight,
+            float(weight_offset),
+            float(eps),
+            residual,
+            self._residual.buffer,
+            given,
+            rows,
+            form,
+            self._keep_normed,
+        )
+        self.agreed: dict[str, object] = {
+            "shape": (*x.shape,),
+            "dtype": x.dtype,
+            "quant": describe(form, given),
+            "eps": float(eps),
+            "weight_offset": float(weight_offset),
+            "keep_normed": self._keep_normed,
+        }
+
+    def deliver(self) -> NormResult:
+        values, scales, last = self.planes.deliver()
+        return NormResult(
+            values, scales, self._residual.deliver(), last if self._keep_normed else None
+        )

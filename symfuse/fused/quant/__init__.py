@@ -1,0 +1,1 @@
+"""Quantisation formats: their table, their arithmetic, and the layouts of their scales."""

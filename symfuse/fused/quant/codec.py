@@ -1,0 +1,113 @@
+"""Device side: a tile of fp32 rows to its values and scales in some format, and back.
+
+Tiles are `[rows, block]`, with zeros past the end of each row.
+"""
+
+import triton
+import triton.language as tl
+
+from symfuse.fused.quant.elements import decode, decode_e8m0, encode, encode_e8m0
+from symfuse.fused.quant.formats import E4M3FN
+from symfuse.runtime.device.floats import divide
+
+_E4M3FN = tl.constexpr(E4M3FN)
+
+
+@triton.jit
+def load_given(given: tl.tensor) -> tl.tensor:
+    """The scale that the caller gave, by value or by pointer."""
+    if given.dtype.is_ptr():
+        given = tl.load(given)
+    return given
+
+
+@triton.jit
+def _grouped(tile: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    GROUP: tl.constexpr = FORMAT.group if FORMAT.group else tile.shape[1]
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // GROUP, GROUP))
+
+
+@triton.jit
+def _find_scales(
+    groups: tl.tensor, given: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    # As integers, magnitudes keep their order and NaN is the largest, so it is not lost.
+    amax = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2)
+    scales = tl.div_rn(amax.to(tl.float32, bitcast=True), FORMAT.element.largest)
+    if FORMAT.scaling == "e4m3":
+        scales = encode(tl.where(amax < 0x7F800000, scales * given, float("nan")), _E4M3FN, ARCH)
+    else:
+        scales = tl.where(scales < FORMAT.least_scale, FORMAT.least_scale, scales)
+        if FORMAT.scaling != "fp32":
+            scales = encode_e8m0(scales).to(tl.uint8)
+    return scales
+
+
+@triton.jit
+def _steps(scales: tl.tensor, given: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """What a quantised 1.0 stands for in each group."""
+    if FORMAT.scaling == "e4m3":
+        scales = tl.div_rn(decode(scales, _E4M3FN), given)
+    elif FORMAT.scaling != "fp32":
+        scales = decode_e8m0(scales.to(tl.int32))
+    return scales[:, :, None]
+
+
+@triton.jit
+def _saturating_divide(
+    x: tl.tensor, step: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """For steps that do not follow from x alone, and so may be far too small for it."""
+    limit = step * (2 * FORMAT.element.largest)
+    x = tl.where(tl.abs(x) > limit, tl.where(x < 0, limit * -1.0, limit), x)
+    return divide(x, tl.where(step == 0, 1.0, step), ARCH)
+
+
+@triton.jit
+def quantize_tile(
+    tile: tl.tensor,
+    given: tl.tensor,
+    HIDDEN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tuple:
+    """`(values, scales)` as they are stored, or `(values,)` if the scale is static."""
+    ROWS: tl.constexpr = tile.shape[0]
+    if FORMAT.scaling == "static":
+        step = tl.full((ROWS, 1), 1.0, tl.float32) * given
+        planes = (encode(_saturating_divide(tile, step, FORMAT, ARCH), FORMAT.element, ARCH),)
+    else:
+        groups = _grouped(tile, FORMAT)
+        scales = _find_scales(groups, given, FORMAT, ARCH)
+        if FORMAT.scaling == "e4m3":
+            groups = _saturating_divide(groups, _steps(scales, given, FORMAT), FORMAT, ARCH)
+        else:
+            groups = divide(groups, _steps(scales, given, FORMAT), ARCH)
+        values = encode(tl.reshape(groups, tile.shape), FORMAT.element, ARCH)
+        if FORMAT.element.bits == 4:
+            low, high = tl.split(tl.reshape(values, (ROWS, tile.shape[1] // 2, 2)))
+            values = low | (high << 4)
+        if FORMAT.scaling == "ue8m0":
+            in_row = tl.arange(0, scales.shape[1]) * FORMAT.group < HIDDEN
+            scales = tl.where(in_row[None, :], scales.to(tl.int32), 0)
+            fours = tl.reshape(scales, (ROWS, scales.shape[1] // 4, 4))
+            scales = tl.sum(fours << (8 * tl.arange(0, 4)), axis=2)
+        planes = (values, scales)
+    return planes
+
+
+@triton.jit
+def dequantize_tile(planes: tl.tuple, given: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    values = planes[0].to(tl.uint8, bitcast=True)
+    if FORMAT.element.bits == 4:
+        values = tl.interleave(values & 0xF, values >> 4)
+    tile = decode(values, FORMAT.element)
+    if FORMAT.scaling == "static":
+        tile *= given
+    else:
+        scales = planes[1]
+        if FORMAT.scaling == "ue8m0":
+            fours = (scales[:, :, None] >> (8 * tl.arange(0, 4))) & 0xFF
+            scales = tl.reshape(fours, (scales.shape[0], 4 * scales.shape[1]))
+        tile = tl.reshape(_grouped(tile, FORMAT) * _steps(scales, given, FORMAT), tile.shape)
+    return tile

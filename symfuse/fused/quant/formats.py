@@ -1,0 +1,174 @@
+"""The quantisation formats. A new one is an entry in `_FORMATS`."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cache
+from typing import Literal
+
+import torch
+
+from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
+from symfuse.runtime.errors import UnsupportedDeviceError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Element:
+    """A quantised value's type: a small float, or int8 if it has no mantissa."""
+
+    name: str
+    dtype: torch.dtype
+    largest: float
+    bits: int = 8
+    mantissa: int = 0
+    bias: int = 0
+    nan: int = 0
+    """The code of NaN, if there is one."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+E4M3FN = Element("e4m3fn", torch.float8_e4m3fn, 448.0, mantissa=3, bias=7, nan=0x7F)
+E4M3FNUZ = Element("e4m3fnuz", torch.float8_e4m3fnuz, 240.0, mantissa=3, bias=8, nan=0x80)
+E2M1 = Element("e2m1", torch.uint8, 6.0, bits=4, mantissa=1, bias=1)
+INT8 = Element("int8", torch.int8, 127.0)
+_E4M3 = {element.dtype: element for element in (E4M3FN, E4M3FNUZ)}
+
+Scaling = Literal["static", "fp32", "e8m0", "ue8m0", "e4m3"]
+"""How scales are found and stored. "ue8m0" packs four "e8m0" into an int32."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that a kernel needs to know of a format, at compile time."""
+
+    element: Element
+    scaling: Scaling
+    group: int = 0
+    """Elements that share a scale. Zero is the whole row."""
+    layout: str = "row_major"
+
+    @property
+    def least_scale(self) -> float:
+        """It keeps a row of zeros finite."""
+        if self.scaling == "e8m0":
+            return 0.0  # Its exponent has a floor of its own.
+        return 2.0**-96 if self.element is INT8 else 1 / (self.element.largest * 512)
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        small = {"e8m0": torch.float8_e8m0fnu, "ue8m0": torch.int32, "e4m3": torch.float8_e4m3fn}
+        return small.get(self.scaling, torch.float32)
+
+    @property
+    def elements_per_scale(self) -> int:
+        """Per stored scale, that is. Zero is the whole row."""
+        return self.group * (4 if self.scaling == "ue8m0" else 1)
+
+
+# E4M3FN in an fp8_* format stands for the device's own e4m3.
+_FORMATS: dict[str, tuple[Format, tuple[str, ...]]] = {
+    "fp8_per_token": (Format(E4M3FN, "fp32"), ()),
+    "fp8_per_group": (Format(E4M3FN, "fp32", 128), ("column_major",)),
+    "fp8_static": (Format(E4M3FN, "static"), ()),
+    "int8_per_token": (Format(INT8, "fp32"), ()),
+    "mxfp8": (Format(E4M3FN, "e8m0", 32), ("swizzled",)),
+    "mxfp4": (Format(E2M1, "e8m0", 32), ("swizzled",)),
+    "nvfp4": (Format(E2M1, "e4m3", 16), ("swizzled",)),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Quant:
+    """A quantisation format with its options. Where no option is needed, the name will do.
+
+    Args:
+        scale: fp8_static's dequantisation scale, or nvfp4's global scale (default 1). A float, or
+            a one-element fp32 tensor that is read on the device.
+        layout: of the scales. "column_major" for fp8_per_group; "swizzled" for MX and nvfp4.
+        ue8m0: fp8_per_group's scales are rounded up to powers of two, and packed four to an int32.
+        dtype: the e4m3 of an fp8_* format, if not the device's own.
+    """
+
+    name: str
+    scale: float | torch.Tensor | None = None
+    _: KW_ONLY
+    layout: str = "row_major"
+    ue8m0: bool = False
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in _FORMATS:
+            raise ValueError(f"unknown quant {self.name!r}: use one of {', '.join(_FORMATS)}")
+        layouts = ("row_major", *_FORMATS[self.name][1])
+        if self.layout not in layouts:
+            raise ValueError(
+                f"{self.name} has the scale layout {' or '.join(layouts)}, not {self.layout!r}"
+            )
+        if self.ue8m0 and self.name != "fp8_per_group":
+            raise ValueError(f"ue8m0 is an option of fp8_per_group, not of {self.name}")
+        if self.dtype is not None and not (self.name.startswith("fp8_") and self.dtype in _E4M3):
+            raise ValueError(
+                f"dtype names an fp8_* format's e4m3 ({' or '.join(map(str, _E4M3))}), "
+                f"got {self.dtype} for {self.name}"
+            )
+        self._check_scale()
+
+    def _check_scale(self) -> None:
+        scale = self.scale
+        if scale is None:
+            if self.name == "fp8_static":
+                raise ValueError("fp8_static needs its scale: Quant('fp8_static', scale=...)")
+        elif self.name not in ("fp8_static", "nvfp4"):
+            raise ValueError(f"{self.name} finds its own scales, and takes no scale")
+        elif isinstance(scale, torch.Tensor):
+            if scale.dtype != torch.float32 or scale.numel() != 1:
+                raise ValueError(
+                    f"scale must hold one float32, got {scale.dtype} of shape {list(scale.shape)}"
+                )
+        elif not isinstance(scale, int | float):
+            raise TypeError(f"scale must be a float or a tensor, got {type(scale).__name__}")
+        elif not math.ldexp(1, -96) <= scale <= math.ldexp(1, 96):
+            raise ValueError(f"scale must be positive and within 2**-96 to 2**96, got {scale}")
+
+
+QuantLike = Quant | str
+
+
+def as_quant(quant: QuantLike) -> Quant:
+    if not isinstance(quant, Quant | str):
+        raise TypeError(f"quant must be a format's name or a Quant, got {type(quant).__name__}")
+    return quant if isinstance(quant, Quant) else Quant(quant)
+
+
+def scale_aside(quant: QuantLike) -> Quant:
+    """For callers that do not need fp8_static's scale, and so accept its bare name."""
+    return Quant("fp8_static", 1.0) if quant == "fp8_static" else as_quant(quant)
+
+
+def format_of(quant: Quant, arch: Arch) -> Format:
+    return _resolve(quant.name, quant.layout, quant.ue8m0, quant.dtype, arch)
+
+
+@cache
+def _resolve(name: str, layout: str, ue8m0: bool, dtype: torch.dtype | None, arch: Arch) -> Format:
+    form = replace(_FORMATS[name][0], layout=layout)
+    if name.startswith("fp8_"):
+        if (dtype := dtype or arch.fp8) is None:
+            raise UnsupportedDeviceError(
+                f"{arch.name} has no fp8 of its own for {name}. To round in software, name one: "
+                f"Quant({name!r}, dtype=torch.float8_e4m3fn)"
+            )
+        form = replace(form, element=_E4M3[dtype])
+    return replace(form, scaling="ue8m0") if ue8m0 else form
+
+
+def is_supported(device: DeviceLike = None, quant: QuantLike | None = None) -> bool:
+    """Whether symfuse runs on `device` (by default where `init` would), with `quant` if given."""
+    try:
+        arch = arch_of(resolve_device(device))
+        if quant is not None:
+            format_of(scale_aside(quant), arch)
+    except UnsupportedDeviceError:
+        return False
+    return True

@@ -1,0 +1,157 @@
+"""Reduce-scatter, residual, RMSNorm, quantisation and all-gather in one kernel.
+
+One program owns a row from its reduction to its gather, so nothing in between touches memory.
+A rank's links carry `(W - 1) / W` of `x` in, and with `gather` as much of the result out.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import dense, heap_offset, shard_sizes
+from symfuse.comms.cost import Cost, choose, scatter_cost, two_shot_cost
+from symfuse.comms.plan import Parts, Route, Schedule
+from symfuse.comms.reduction import reduce_tiles
+from symfuse.comms.routes import (
+    Piece,
+    count_of,
+    first_start,
+    offset_of,
+    scatter,
+    sources_for,
+    stride,
+)
+from symfuse.fused.norm import Norm, NormCall, NormResult, add_norm_quantize, load_norm_inputs
+from symfuse.fused.outputs import OutLike
+from symfuse.fused.quant.formats import QuantLike
+from symfuse.fused.rows import check_rows, plan_rows
+from symfuse.fused.tiles import Tile, collect_planes, load_rows, publish_planes, store_planes
+from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.lifecycle import begin, finish
+from symfuse.runtime.device.link import Frame, healthy
+
+
+@triton.jit
+def _reduce_scatter_rmsnorm_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    norm: Norm,
+    planes: tl.tuple,
+    shards: Parts,
+    schedule: Schedule,
+    GATHER: tl.constexpr,
+    ROUTE: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = norm.rows
+    link = begin(frame)
+    if ROUTE.pull:
+        link = barrier(link)  # Every peer's x is ready, and its out is free.
+    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+        piece = Piece(shards, start, schedule.piece)
+        row, count = offset_of(piece, frame.rank), count_of(piece, frame.rank)
+        if not ROUTE.pull:
+            link = scatter(link, x, piece, TILING)
+        if healthy(link):
+            sources = sources_for(link, x, row * ROWS.width, ROUTE.pull)
+            for first in range(0, count, ROWS.per_tile):
+                tile = Tile(first, count, piece.size)
+                inputs = load_norm_inputs(norm, start, tile)
+                total = reduce_tiles([load_rows(s, tile, ROWS) for s in sources], "sum", frame.arch)
+                blocks = add_norm_quantize(total, inputs, norm, start, tile, frame.arch)
+                if GATHER:
+                    publish_planes(link, planes, row, tile, blocks, ROUTE.push)
+                else:
+                    store_planes(planes, start, tile, blocks)
+        if GATHER and not ROUTE.push:
+            link = barrier(link)  # It also tells that the peers have read this piece of x.
+            collect_planes(link, planes, piece)
+    if ROUTE.push or (ROUTE.pull and not GATHER):
+        link = barrier(link)  # Every peer has read this rank's x and written its out.
+    finish(link)
+
+
+def _cost(route: Route, gather: bool, scattered: float, gathered: float) -> Cost:
+    if gather:
+        return two_shot_cost(route, scattered, gathered)
+    return scatter_cost(route, scattered)
+
+
+def reduce_scatter_rmsnorm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    ctx: Context,
+    *,
+    residual: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    quant: QuantLike | None = None,
+    gather: bool = False,
+    out: OutLike = None,
+    residual_out: torch.Tensor | None = None,
+    weight_offset: float = 0.0,
+    keep_normed: bool = False,
+    algorithm: str | None = None,
+) -> NormResult:
+    """Sum `x` over the ranks, add `residual`, then normalise and quantise this rank's rows.
+
+    Leading dimensions are flattened into rows, which `shard_range` divides among the ranks.
+
+    Args:
+        x: `[..., hidden]`, this rank's term of the sum.
+        weight: `[hidden]`. The norm multiplies by `weight + weight_offset`; Gemma's offset is 1.
+        residual: `[own rows, hidden]`. Pass it as `residual_out` too, to update it in place.
+        gather: return all rows of the values and scales, rather than this rank's.
+        out: a tensor, or `(values, scales)` with `quant`. Heap tensors spare the gather a copy.
+        keep_normed: also return the rows before quantisation.
+    """
+    with start_call(ctx, "reduce_scatter_rmsnorm") as call:
+        world, gather = ctx.world_size, bool(gather)
+        count, hidden = check_rows("x", x, ctx.device)
+        shards, x = Parts.adjacent(shard_sizes(count, world)), dense(x)
+        own = shards.counts[ctx.rank]
+        job = NormCall(
+            call,
+            x,
+            weight,
+            residual=residual,
+            residual_out=residual_out,
+            residual_shape=(own, hidden),
+            out=out,
+            out_leading=x.shape[:-1] if gather else (own,),
+            eps=eps,
+            weight_offset=weight_offset,
+            quant=quant,
+            keep_normed=keep_normed,
+        )
+        rows, planes = job.norm.rows, job.planes
+
+        x_at, out_at = heap_offset(call, x), planes.heap_offsets(call) if gather else None
+        direct = Route(pull=x_at is not None, push=out_at is not None)
+        moved = shards.counts[0] * (world - 1)
+        traffic = (moved * rows.padded_bytes, moved * planes.row_bytes)
+        costs: dict[str, Cost | str] = {
+            "direct": _cost(direct, gather, *traffic)
+            if direct != Route()
+            else "neither x nor a gathered out is a heap tensor",
+            "streamed": _cost(Route(), gather, *traffic),
+        }
+        algorithm = choose(call, algorithm, x.nbytes, costs)
+        route = direct if algorithm == "direct" else Route()
+        places = {"x at": x_at, "out at": out_at} if algorithm == "direct" else {}
+
+        mailed_in = 0 if route.pull else rows.padded_bytes
+        mailed_out = planes.row_bytes if gather and not route.push else 0
+        plan = plan_rows(call, shards.counts[0], rows, max(mailed_in, mailed_out))
+        call.launch(
+            _reduce_scatter_rmsnorm_kernel,
+            plan.programs,
+            *(x, job.norm, planes.matrices(), shards, plan.schedule),
+            agreed={**job.agreed, "gather": gather, "algorithm": algorithm, **places},
+            results=job.results,
+            lanes=plan.lanes,
+            GATHER=gather,
+            ROUTE=route,
+            TILING=rows.copy_tiling(world),
+        )
+        return job.deliver()

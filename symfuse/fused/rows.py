@@ -1,0 +1,98 @@
+"""Row kernels' shapes. A program holds whole rows in registers, a tile of them at a time."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from symfuse.comms.arguments import check_tensor
+from symfuse.comms.plan import Schedule, Tiling, balanced, mailbox_bytes, stream_tiling
+from symfuse.fused.quant.formats import Format
+from symfuse.runtime.call import Call
+from symfuse.runtime.kernels import Pointer
+from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
+
+MAX_HIDDEN = 32768
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_TILE = 8192  # Elements: 16 per thread, so that a thread's one-byte values make a 16-byte store.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The shape of one tensor's tile."""
+
+    width: int
+    """Elements in a row."""
+    block: int
+    """The power of two that covers it."""
+    per_tile: int
+    itemsize: int
+    layout: str = "row_major"
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.width * self.itemsize, 16)
+
+    def copy_tiling(self, world_size: int) -> Tiling:
+        """For copying such rows as they lie, one after another."""
+        return stream_tiling(world_size, self.width, self.itemsize)
+
+
+class Matrix(NamedTuple):
+    """A kernel's view of a 2-D tensor."""
+
+    pointer: torch.Tensor | Pointer
+    column_stride: int
+    rows: Rows
+
+
+def check_rows(name: str, x: torch.Tensor, device: torch.device | None) -> tuple[int, int]:
+    """The number of rows in `x`, and their length."""
+    check_tensor(name, x, device, dtypes=FLOATS)
+    if x.dim() == 0 or not 1 <= x.shape[-1] <= MAX_HIDDEN:
+        raise ValueError(
+            f"{name}'s last dimension must be from 1 to {MAX_HIDDEN}, got shape {list(x.shape)}"
+        )
+    return math.prod(x.shape[:-1]), x.shape[-1]
+
+
+@cache
+def rows_of(hidden: int, itemsize: int, form: Format | None, *, alone: bool = False) -> Rows:
+    """The tile of unquantised rows. `alone` is for a single row, held by fewer threads."""
+    block = max(next_power_of_2(hidden), 1024 if alone else 16)
+    block = max(block, form.elements_per_scale if form else 0)
+    return Rows(hidden, block, 1 if alone else max(_TILE // block, 1), itemsize)
+
+
+@cache
+def planes_of(rows: Rows, form: Format | None) -> tuple[Rows, ...]:
+    """The tiles that `rows` becomes in a format: its values, then any scales."""
+    if form is None:
+        return (rows,)
+    packed = 8 // form.element.bits
+    if rows.width % packed:
+        raise ValueError(f"fp4 packs two values to a byte, so a row of {rows.width} does not fit")
+    values = Rows(rows.width // packed, rows.block // packed, rows.per_tile, 1)
+    if form.scaling == "static":
+        return (values,)
+    span, itemsize = form.elements_per_scale or rows.block, form.scale_dtype.itemsize
+    count = ceil_div(rows.width, span)
+    return values, Rows(count, rows.block // span, rows.per_tile, itemsize, form.layout)
+
+
+class RowPlan(NamedTuple):
+    schedule: Schedule
+    programs: int
+    lanes: int
+
+
+def plan_rows(call: Call, longest: int, rows: Rows, mailed_bytes: int) -> RowPlan:
+    """Divide shards of up to `longest` rows, each of which takes `mailed_bytes` of a mailbox."""
+    lanes = call.lanes_for(mailed_bytes)
+    programs = call.fabric.programs // lanes
+    most = max(mailbox_bytes(call.fabric) // mailed_bytes, 1) if mailed_bytes else rows.per_tile
+    step = rows.per_tile if most >= rows.per_tile else 1
+    schedule = balanced(longest, programs, least=1, most=most // step * step, step=step)
+    return RowPlan(schedule, schedule.programs(programs), lanes)

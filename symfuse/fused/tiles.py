@@ -1,0 +1,185 @@
+"""Device side: loading and storing tiles of rows, and handing them to every rank.
+
+A result has one or more *planes*: its values, their scales, perhaps the unquantised rows. In a
+mailbox, a piece's planes follow each other, row-major. A scale layout applies only at the end.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from symfuse.comms.plan import Tiling
+from symfuse.comms.routes import Piece, collect, count_of, offset_of
+from symfuse.fused.rows import Matrix, Rows
+from symfuse.runtime.device.addresses import inbox, on_peer, outbox
+from symfuse.runtime.device.link import Link, healthy
+
+
+class Tile(NamedTuple):
+    """Up to a tile of rows from `first` on, in a piece of `size` rows of which `count` exist."""
+
+    first: tl.tensor
+    count: tl.tensor
+    size: tl.tensor
+
+
+@triton.jit
+def _grid(tile: Tile, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each element's row in the piece, its column, and whether it exists."""
+    row = tile.first + tl.arange(0, ROWS.per_tile)[:, None]
+    column = tl.arange(0, ROWS.block)[None, :]
+    return row, column, (row < tile.count) & (column < ROWS.width)
+
+
+@triton.jit
+def load_rows(piece_start: tl.tensor, tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
+    """From a row-major piece. Elements that do not exist are zero."""
+    row, column, live = _grid(tile, ROWS)
+    return tl.load(piece_start + (row * ROWS.width + column), live, 0)
+
+
+@triton.jit
+def store_rows(
+    piece_start: tl.tensor,
+    tile: Tile,
+    block: tl.tensor,
+    ROWS: tl.constexpr,
+    enabled: tl.tensor = True,
+) -> None:
+    row, column, live = _grid(tile, ROWS)
+    block = block.to(piece_start.dtype.element_ty, bitcast=True)
+    tl.store(piece_start + (row * ROWS.width + column), block, live & enabled)
+
+
+@triton.jit
+def _places(matrix: Matrix, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Where scales lie in their layout."""
+    if matrix.rows.layout == "swizzled":
+        # Tiles of 128 rows by 4 columns, each stored as [row % 32][row // 32][column].
+        tile = (row >> 7) * ((matrix.rows.width + 3) // 4) + (column >> 2)
+        places = tile * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3)
+    elif matrix.rows.layout == "column_major":
+        places = row + column * matrix.column_stride
+    else:
+        places = row * matrix.rows.width + column
+    return places
+
+
+@triton.jit
+def load_matrix(matrix: Matrix, piece_row: tl.tensor, tile: Tile) -> tl.tensor:
+    """A tile of the piece that starts at row `piece_row`."""
+    if matrix.rows.layout == "row_major":
+        block = load_rows(matrix.pointer + piece_row * matrix.rows.width, tile, matrix.rows)
+    else:
+        row, column, live = _grid(tile, matrix.rows)
+        block = tl.load(matrix.pointer + _places(matrix, piece_row + row, column), live, 0)
+    return block
+
+
+@triton.jit
+def _store_matrix(
+    pointer: tl.tensor, matrix: Matrix, piece_row: tl.tensor, tile: Tile, block: tl.tensor
+) -> None:
+    if matrix.rows.layout == "row_major":
+        store_rows(pointer + piece_row * matrix.rows.width, tile, block, matrix.rows)
+    else:
+        row, column, live = _grid(tile, matrix.rows)
+        tl.store(pointer + _places(matrix, piece_row + row, column), block, live)
+
+
+@triton.jit
+def store_planes(planes: tl.tuple, piece_row: tl.tensor, tile: Tile, blocks: tl.tuple) -> None:
+    for i in tl.static_range(len(planes)):
+        _store_matrix(planes[i].pointer, planes[i], piece_row, tile, blocks[i])
+
+
+@triton.jit
+def _plane_start(planes: tl.tuple, PLANE: tl.constexpr, piece_size: tl.tensor) -> tl.tensor:
+    """In elements from the start of a mailbox."""
+    start = piece_size * 0
+    for i in tl.static_range(PLANE):
+        start += piece_size * (planes[i].rows.padded_bytes // planes[PLANE].rows.itemsize)
+    return start
+
+
+@triton.jit
+def mail_planes(
+    link: Link,
+    peer: tl.tensor,
+    planes: tl.tuple,
+    tile: Tile,
+    blocks: tl.tuple,
+    enabled: tl.tensor = True,
+) -> None:
+    for i in tl.static_range(len(planes)):
+        mailbox = outbox(link, peer, planes[i].pointer.dtype.element_ty)
+        start = _plane_start(planes, i, tile.size)
+        store_rows(mailbox + start, tile, blocks[i], planes[i].rows, enabled)
+
+
+@triton.jit
+def read_planes(link: Link, source: tl.tensor, planes: tl.tuple, tile: Tile) -> tl.tuple:
+    """After a barrier, what `source` has mailed."""
+    blocks = ()
+    for i in tl.static_range(len(planes)):
+        mailbox = inbox(link, source, planes[i].pointer.dtype.element_ty)
+        blocks += (load_rows(mailbox + _plane_start(planes, i, tile.size), tile, planes[i].rows),)
+    return blocks
+
+
+@triton.jit
+def publish_planes(
+    link: Link,
+    planes: tl.tuple,
+    piece_row: tl.tensor,
+    tile: Tile,
+    blocks: tl.tuple,
+    PUSH: tl.constexpr,
+) -> None:
+    """Hand a tile to every rank. Unless pushed, it arrives with a barrier and `collect_planes`."""
+    for rank in tl.static_range(len(link.frame.heaps)):
+        if PUSH:
+            for i in tl.static_range(len(planes)):
+                pointer = on_peer(link, planes[i].pointer, rank)
+                _store_matrix(pointer, planes[i], piece_row, tile, blocks[i])
+        else:
+            mail_planes(link, rank, planes, tile, blocks, link.frame.rank != rank)
+    if not PUSH:
+        store_planes(planes, piece_row, tile, blocks)
+
+
+@triton.constexpr_function
+def _copy_tiling(world_size: int, rows: Rows) -> Tiling:
+    return rows.copy_tiling(world_size)
+
+
+@triton.jit
+def collect_planes(link: Link, planes: tl.tuple, piece: Piece) -> None:
+    for i in tl.static_range(len(planes)):
+        start = _plane_start(planes, i, piece.size)
+        if planes[i].rows.layout == "row_major":
+            collect(
+                link,
+                planes[i].pointer,
+                piece,
+                _copy_tiling(len(link.frame.heaps), planes[i].rows),
+                start,
+            )
+        elif healthy(link):
+            _collect_scales(link, planes[i], piece, start)
+
+
+@triton.jit
+def _collect_scales(link: Link, scales: Matrix, piece: Piece, start: tl.tensor) -> None:
+    """Like `collect`, but into a scale layout."""
+    WIDTH: tl.constexpr = scales.rows.width
+    for source in range(len(link.frame.heaps)):
+        mailbox = inbox(link, source, scales.pointer.dtype.element_ty) + start
+        count = tl.where(link.frame.rank == source, 0, count_of(piece, source) * WIDTH)
+        for done in range(0, count, 2 * link.frame.threads):
+            index = done + tl.arange(0, 2 * link.frame.threads)
+            places = _places(scales, offset_of(piece, source) + index // WIDTH, index % WIDTH)
+            tl.store(
+                scales.pointer + places, tl.load(mailbox + index, index < count), index < count
+            )

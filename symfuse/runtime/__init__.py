@@ -1,0 +1,1 @@
+"""Memory, synchronisation and kernel launches. Knows the target, and no operation."""

@@ -1,0 +1,137 @@
+"""One collective call: its place in the order of calls, its signature, and its launches."""
+
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from symfuse.runtime import kernels
+from symfuse.runtime.device.link import Frame, Result
+from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.heap import MAX_WORKSPACE
+from symfuse.runtime.sizes import ceil_div, format_size
+from symfuse.runtime.streams import StreamOrder
+
+# All ones is a NaN in every other floating-point type that has one.
+_NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80}
+
+
+class Calls:
+    """The sequence of a context's calls."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self.fabric = fabric
+        self.lock = threading.Lock()
+        self.streams = StreamOrder(fabric.device)
+        self.count = 0
+        self.refusing_since: int | None = None
+        self.reported = False
+        self.paths: Counter[tuple[str, str]] = Counter()
+        self.nbytes: Counter[str] = Counter()
+
+    def raise_if_failed(self) -> None:
+        if self.fabric.board.failed():
+            self.reported = True
+            raise self.fabric.board.error()
+
+
+class Call:
+    """A `with` block that checks a call's arguments and launches its kernels.
+
+    It counts even if the arguments are refused, so a later call never pairs with an earlier one.
+    """
+
+    __slots__ = ("_calls", "_launched", "fabric", "operation")
+
+    def __init__(self, calls: Calls, operation: str) -> None:
+        self._calls, self.fabric, self.operation = calls, calls.fabric, operation
+        self._launched = False
+
+    def __enter__(self) -> "Call":
+        self._calls.raise_if_failed()
+        self._calls.lock.acquire()
+        self._calls.count += 1
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        calls = self._calls
+        if kind is None:
+            calls.refusing_since = None
+        elif not self._launched:
+            calls.refusing_since = calls.refusing_since or calls.count
+            self.fabric.board.refuse(calls.refusing_since, calls.count)
+        calls.lock.release()
+        if kind is None and self.fabric.arch.backend == "cpu":
+            calls.raise_if_failed()
+
+    def record(self, path: str, nbytes: int) -> None:
+        """Count this call in the statistics."""
+        self._calls.paths[self.operation, path] += 1
+        self._calls.nbytes[self.operation] += nbytes
+
+    def lanes_for(self, mailbox_bytes: int) -> int:
+        """How many lanes a program must pool to have mailboxes of this size."""
+        fabric = self.fabric
+        lanes = max(ceil_div(mailbox_bytes, fabric.slot_bytes), 1)
+        if lanes > fabric.programs:
+            workspace = 2 * fabric.world_size * (mailbox_bytes + 256 * fabric.programs)
+            error = HeapExhaustedError if workspace <= MAX_WORKSPACE else SymfuseError
+            raise error(
+                f"{self.operation} streams rows of {format_size(mailbox_bytes)}, which do not fit "
+                f"this heap's workspace: use heap_size='{ceil_div(4 * workspace, 1 << 20)}MiB'"
+            )
+        return lanes
+
+    def launch(
+        self,
+        kernel: Any,
+        programs: int,
+        *args: object,
+        agreed: dict[str, object],
+        results: Iterable[torch.Tensor | None] = (),
+        lanes: int = 1,
+        threads: int = kernels.THREADS,
+        **constants: Hashable,
+    ) -> None:
+        """Queue `kernel(frame, *args, **constants)`.
+
+        Peers must make the same call with the same `agreed` terms, which must settle the grid and
+        every remote address. `results` are dense tensors that become NaN if the call fails.
+        """
+        fabric = self.fabric
+        frame = Frame(
+            rank=fabric.rank,
+            signature=fabric.board.sign(self._calls.count, self.operation, agreed),
+            timeout_ns=fabric.timeout_ns,
+            heap=fabric.heaps[fabric.rank],
+            signal=fabric.signals[fabric.rank],
+            board=fabric.board_address,
+            slot_bytes=fabric.slot_bytes,
+            lanes=lanes,
+            heaps=fabric.heaps,
+            signals=fabric.signals,
+            results=tuple(_as_result(tensor) for tensor in results if tensor is not None),
+            arch=fabric.arch,
+            threads=tl.constexpr(threads),
+            wide=lanes > 1,
+        )
+        self._calls.streams.follow()
+        kernels.launch(
+            kernel,
+            programs,
+            (frame, *args),
+            constants,
+            device=fabric.device,
+            arch=fabric.arch,
+            threads=threads,
+        )
+        self._launched = True
+
+
+def _as_result(tensor: torch.Tensor) -> Result:
+    nbytes = tensor.nbytes if tensor.dtype.is_floating_point or tensor.dtype.is_complex else 0
+    return Result(tensor.data_ptr(), nbytes, _NAN_BYTES.get(tensor.dtype, 0xFF))

@@ -1,0 +1,1 @@
+"""The device-side primitives, which own all synchronisation state. See docs/kernels.md."""

@@ -1,0 +1,32 @@
+"""The barrier between a program and its twins on the other ranks."""
+
+import triton
+import triton.language as tl
+
+from symfuse.runtime.device.link import Link, healthy
+from symfuse.runtime.device.signals import (
+    end_wait,
+    is_waiting,
+    keep_waiting,
+    read_signals,
+    send_signal,
+    start_wait,
+)
+
+
+@triton.jit
+def barrier(link: Link) -> Link:
+    """Order what this program did before against what its twins do after, and the reverse.
+
+    It says nothing of other programs' work in this kernel. It does prove that each peer's
+    earlier work on the stream has finished. One trip and one fence.
+    """
+    if healthy(link):
+        tl.debug_barrier()  # The release below then covers every thread's accesses.
+        link = send_signal(link, "release")
+        wait = start_wait()
+        while is_waiting(wait):
+            wait = keep_waiting(link, wait, read_signals(link, "acquire"))
+        tl.debug_barrier()  # No thread goes on before the polling threads have acquired.
+        link = end_wait(link, wait)
+    return link

@@ -1,0 +1,98 @@
+"""A kernel's first and last step: claiming its lane, and giving it back or reporting a fault."""
+
+import triton
+import triton.language as tl
+
+from symfuse.runtime import layout
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.link import Frame, Link, healthy, lane_words, with_fault
+from symfuse.runtime.device.signals import inbox_words
+from symfuse.runtime.device.target import await_stream, store_word
+from symfuse.runtime.layout import Fault
+
+_POISONED = tl.constexpr(Fault.POISONED.value)
+_OVERLAP = tl.constexpr(Fault.OVERLAP.value)
+
+
+@triton.jit
+def begin(frame: Frame) -> Link:
+    """Claim this program's lane. Its state is in device memory, so graph replay advances it."""
+    await_stream(frame.arch)
+    own = lane_words(frame, frame.signal) + layout.STATE
+    state = tl.atomic_or(own, layout.BUSY, sem="relaxed", scope="sys")
+    flags = state.to(tl.int32)
+    if frame.wide:
+        states, borrowed = _borrowed_states(frame)
+        found = tl.atomic_or(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
+        flags |= tl.max(tl.where(borrowed, found.to(tl.int32) & layout.BUSY, 0))
+
+    epoch = (state >> 2).to(tl.int32) & layout.EPOCH_MASK
+    link = Link(frame, epoch, (state >> 32).to(tl.uint32), tl.full((), 0, tl.int32), state)
+    link = with_fault(link, flags & layout.FAILED != 0, _POISONED, 0)
+    link = with_fault(link, flags & layout.BUSY != 0, _OVERLAP, 0)
+    if frame.wide:
+        link = barrier(link)  # Peers have left the earlier calls that used the borrowed lanes.
+    return link
+
+
+@triton.jit
+def finish(link: Link) -> None:
+    """Give the lane back. After a fault, make it sticky and turn the results into NaN."""
+    frame = link.frame
+    if frame.wide:
+        link = barrier(link)  # Peers have read their mailboxes before a later call fills them.
+    if healthy(link):
+        if frame.wide:
+            states, borrowed = _borrowed_states(frame)
+            tl.atomic_xor(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
+        # Flipping just the bits that differ keeps a FAILED that another program has set since.
+        state = (link.tag.to(tl.int64) << 32) | (link.epoch << 2)
+        change = state ^ link.state ^ layout.BUSY
+        own = lane_words(frame, frame.signal) + layout.STATE
+        tl.atomic_xor(own, change, sem="relaxed", scope="sys")
+    else:
+        _report(link)
+        _poison_results(frame)
+
+
+@triton.jit
+def _borrowed_states(frame: Frame) -> tuple[tl.tensor, tl.tensor]:
+    lane = tl.arange(0, layout.MAX_PROGRAMS)
+    states = lane_words(frame, frame.signal) + lane * layout.LANE_WORDS + layout.STATE
+    return states, (lane > 0) & (lane < frame.lanes)
+
+
+@triton.jit
+def _report(link: Link) -> None:
+    """Stop this rank's later kernels, and post the first fault where hosts and peers see it."""
+    frame = link.frame
+    lanes = frame.signal.to(tl.pointer_type(tl.int64))
+    states = lanes + tl.arange(0, layout.MAX_PROGRAMS) * layout.LANE_WORDS + layout.STATE
+    tl.atomic_or(states, layout.FAILED, sem="relaxed", scope="sys")
+
+    if link.verdict >> 8 != _POISONED:  # Or else the board already tells why.
+        if tl.atomic_xchg(lanes + layout.REPORTER, 1, sem="relaxed", scope="sys") == 0:
+            heard = tl.load(inbox_words(link, frame.signal) + (link.verdict & 255), volatile=True)
+            address = frame.board + frame.rank * (8 * layout.RECORD_WORDS)
+            record = address.to(tl.pointer_type(tl.int64))
+            tl.store(record + layout.OWN_SIGNATURE, frame.signature)
+            tl.store(record + layout.PEER_SIGNATURE, heard)
+            tl.debug_barrier()
+            thread = tl.arange(0, frame.threads)
+            verdict = link.verdict.to(tl.int64)
+            store_word(
+                record + layout.VERDICT + thread, verdict, thread == 0, "release", frame.arch
+            )
+
+
+@triton.jit
+def _poison_results(frame: Frame) -> None:
+    # Whole results, since a program that failed does not know which parts depended on it.
+    tl.debug_barrier()  # After this program's own stores to them.
+    index = tl.arange(0, 16 * frame.threads)
+    for i in tl.static_range(len(frame.results)):
+        result = frame.results[i]
+        for start in range(0, result.nbytes, 16 * frame.threads):
+            chunk = (result.address + start).to(tl.pointer_type(tl.uint8))
+            count = tl.minimum(result.nbytes - start, 16 * frame.threads).to(tl.int32)
+            tl.store(chunk + index, result.nan_byte.to(tl.uint8), index < count)

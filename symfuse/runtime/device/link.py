@@ -1,0 +1,99 @@
+"""What a program knows of its call, its peers and its own progress."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from symfuse.runtime import layout
+from symfuse.runtime.arch import Arch
+
+
+class Result(NamedTuple):
+    """Memory that becomes NaN if the call fails."""
+
+    address: int
+    nbytes: int
+    nan_byte: int
+
+
+class Frame(NamedTuple):
+    """A kernel's first argument. Addresses are integers: AMD cuts pointer offsets to 32 bits."""
+
+    rank: int
+    signature: int
+    timeout_ns: int
+    heap: int
+    signal: int
+    board: int
+    slot_bytes: int
+    lanes: int
+    """Lanes per program: more than one if its mailboxes must be larger than a lane's."""
+    heaps: tuple[int, ...]
+    signals: tuple[int, ...]
+    results: tuple[Result, ...]
+    # Compile-time constants:
+    arch: Arch
+    threads: tl.constexpr
+    wide: bool
+    """Whether `lanes` is more than one."""
+
+
+class Link(NamedTuple):
+    """A program's end of a call. Each primitive takes one and returns its successor."""
+
+    frame: Frame
+    epoch: tl.tensor
+    """Signals sent from this lane so far."""
+    tag: tl.tensor
+    """The tag of this lane's latest packets."""
+    verdict: tl.tensor
+    """Zero, or `fault << 8 | peer`. The same in every thread."""
+    state: tl.tensor
+    """The lane's state as the kernel found it."""
+
+
+@triton.jit
+def healthy(link: Link) -> tl.tensor:
+    """Whether every wait so far has succeeded. If not, the program must leave its peers alone."""
+    return link.verdict == 0
+
+
+@triton.jit
+def with_fault(link: Link, condition: tl.tensor, FAULT: tl.constexpr, peer: tl.tensor) -> Link:
+    """Fail if `condition`, which must be the same in every thread. An earlier fault stands."""
+    verdict = tl.where(healthy(link) & condition, FAULT * 256 + peer, link.verdict).to(tl.int32)
+    return Link(link.frame, link.epoch, link.tag, verdict, link.state)
+
+
+@triton.jit
+def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """`values[index]`, also for an index that is only known at run time."""
+    if isinstance(index, int):
+        value = values[index]
+    else:
+        value = values[0]
+        for i in tl.static_range(len(values)):
+            value = tl.where(index == i, values[i], value)
+    return value
+
+
+@triton.jit
+def pointer_at(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A pointer to a 16-byte aligned address."""
+    # The hint must sit on the cast itself, or every access through the pointer is scalar.
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def lane_of(frame: Frame) -> tl.tensor:
+    lane = tl.program_id(0).to(tl.int64)
+    if frame.wide:
+        lane *= frame.lanes
+    return lane
+
+
+@triton.jit
+def lane_words(frame: Frame, signal: tl.tensor) -> tl.tensor:
+    """This program's lane in the signal memory at `signal`."""
+    return (signal + lane_of(frame) * (8 * layout.LANE_WORDS)).to(tl.pointer_type(tl.int64))

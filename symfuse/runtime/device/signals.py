@@ -1,0 +1,119 @@
+"""Signals, and the one bounded wait that both primitives use.
+
+A lane's signals alternate between two inboxes. A peer sends signal `n + 2` only after hearing
+this rank's `n + 1`, which follows this rank's reading of `n`. So a signal stays in place until it
+is read, however far its sender runs ahead, and can be matched by equality, signature included.
+
+Every decision comes from a reduction over one element per thread. A plain scalar load or clock
+read could differ between warps, and split the program at its next block barrier.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from symfuse.runtime import layout
+from symfuse.runtime.device.link import Link, lane_words, pick
+from symfuse.runtime.device.target import admit_next_kernel, clock_ns, load_word, store_word
+from symfuse.runtime.layout import Fault
+
+WAITING = tl.constexpr(Fault.WAITING << 8)
+_POISONED = tl.constexpr(Fault.POISONED << 8)
+_TIMEOUT = tl.constexpr(Fault.TIMEOUT << 8)
+_ABSENT = tl.constexpr(Fault.ABSENT << 8)
+_MISMATCH = tl.constexpr(Fault.MISMATCH << 8)
+
+
+class Wait(NamedTuple):
+    verdict: tl.tensor
+    polls: tl.tensor
+    since_ns: tl.tensor
+
+
+@triton.jit
+def inbox_words(link: Link, signal: tl.tensor) -> tl.tensor:
+    """The inbox for this epoch, in the signal memory at `signal`."""
+    return lane_words(link.frame, signal) + layout.INBOXES + (link.epoch & 1) * layout.MAX_RANKS
+
+
+@triton.jit
+def _peers(link: Link) -> tuple[tl.tensor, tl.tensor]:
+    """Thread `i` deals with rank `i`: the threads, and which of them have a peer."""
+    thread = tl.arange(0, link.frame.threads)
+    return thread, (thread < len(link.frame.heaps)) & (thread != link.frame.rank)
+
+
+@triton.jit
+def _signal_word(link: Link) -> tl.tensor:
+    return (link.epoch.to(tl.int64) << layout.EPOCH_SHIFT) | link.frame.signature
+
+
+@triton.jit
+def send_signal(link: Link, SEM: tl.constexpr) -> Link:
+    """Start the next epoch, and tell every peer."""
+    link = Link(
+        link.frame, (link.epoch + 1) & layout.EPOCH_MASK, link.tag, link.verdict, link.state
+    )
+    thread, is_peer = _peers(link)
+    inboxes = inbox_words(link, pick(link.frame.signals, thread))
+    store_word(inboxes + link.frame.rank, _signal_word(link), is_peer, SEM, link.frame.arch)
+    return link
+
+
+@triton.jit
+def read_signals(link: Link, SEM: tl.constexpr) -> tl.tensor:
+    """For each thread, zero if its peer's signal is in, or else the verdict on that peer."""
+    thread, is_peer = _peers(link)
+    heard = load_word(inbox_words(link, link.frame.signal) + thread, is_peer, SEM, link.frame.arch)
+    fault = tl.where(heard >> layout.EPOCH_SHIFT == link.epoch, _MISMATCH, WAITING)
+    return tl.where(is_peer & (heard != _signal_word(link)), fault + thread, 0)
+
+
+@triton.jit
+def start_wait() -> Wait:
+    return Wait(tl.full((), WAITING, tl.int32), tl.full((), 0, tl.int32), tl.full((), 0, tl.int64))
+
+
+@triton.jit
+def is_waiting(wait: Wait) -> tl.tensor:
+    return wait.verdict & ~255 == WAITING
+
+
+@triton.jit
+def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor) -> Wait:
+    """Fold in one poll's verdicts, and now and then see whether waiting is still worth it."""
+    PERIOD: tl.constexpr = 1 if link.frame.arch.backend == "cpu" else 256
+    wait = Wait(tl.max(verdicts), wait.polls + 1, wait.since_ns)
+    if is_waiting(wait) & (wait.polls % PERIOD == 0):
+        now = clock_ns(link.frame.arch)
+        since = tl.where(wait.since_ns == 0, now, wait.since_ns)
+        late = now - since > link.frame.timeout_ns
+        verdicts = tl.where(late, wait.verdict - WAITING + _TIMEOUT, wait.verdict)
+        wait = Wait(tl.max(tl.maximum(verdicts, _read_board(link))), wait.polls, since)
+    return wait
+
+
+@triton.jit
+def _read_board(link: Link) -> tl.tensor:
+    """For each thread, the verdict that its rank's record calls for."""
+    frame = link.frame
+    thread, is_peer = _peers(link)
+    record = (frame.board + thread * (8 * layout.RECORD_WORDS)).to(tl.pointer_type(tl.int64))
+    failed = load_word(record + layout.VERDICT, thread < len(frame.heaps), "relaxed", frame.arch)
+    refused = load_word(record + layout.REFUSED, is_peer, "relaxed", frame.arch)
+    closed = load_word(record + layout.CLOSED, is_peer, "acquire", frame.arch)
+
+    count, first = frame.signature >> layout.COUNT_SHIFT, refused >> 24
+    in_run = (count - first) & layout.COUNT_MASK <= (refused - first) & layout.COUNT_MASK
+    gone = (closed != 0) | ((refused != 0) & in_run)
+    # The peer may have signalled and then closed since the last poll, so look once more.
+    absent = gone & (read_signals(link, "relaxed") != 0)
+    return tl.where(absent, _ABSENT + thread, tl.where(failed != 0, _POISONED, 0))
+
+
+@triton.jit
+def end_wait(link: Link, wait: Wait) -> Link:
+    # Every peer's twin of this program has started, so the next kernel cannot take its place.
+    admit_next_kernel(link.frame.arch)
+    return Link(link.frame, link.epoch, link.tag, wait.verdict, link.state)

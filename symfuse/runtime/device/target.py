@@ -1,0 +1,114 @@
+"""The few instructions that differ between targets. All synchronisation is at system scope."""
+
+import time
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
+from triton.language.extra.hip import memrealtime
+
+
+def _host_clock_after_nap() -> int:
+    time.sleep(0.001)  # Ranks may outnumber cores, and a waiting one should yield.
+    return time.monotonic_ns()
+
+
+# Only the interpreter calls it, but the compiler objects to any plain function that it sees.
+_host_clock_after_nap.__triton_builtin__ = True  # type: ignore[attr-defined]
+
+
+@triton.jit
+def clock_ns(ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH.backend == "cuda":
+        now = globaltimer()
+    elif ARCH.backend == "hip":
+        now = memrealtime() * 10  # It ticks at 100 MHz.
+    else:
+        now = tl.full((), _host_clock_after_nap(), tl.int64)
+    return now
+
+
+@triton.jit
+def await_stream(ARCH: tl.constexpr) -> None:
+    """Wait for the work queued before this kernel. No memory may be touched earlier."""
+    if ARCH.dependent_launch:
+        gdc_wait()
+
+
+@triton.jit
+def admit_next_kernel(ARCH: tl.constexpr) -> None:
+    """Let the next kernel take its place on the GPU. It still waits for this one's end."""
+    if ARCH.dependent_launch:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def store_word(
+    pointers: tl.tensor, word: tl.tensor, mask: tl.tensor, SEM: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """Atomic 64-bit stores, "release" or "relaxed"."""
+    if ARCH.backend == "cuda":
+        # A store rather than an exchange: it needs no answer, and PCIe peers lack atomics.
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st." + SEM + ".sys.global.b64 [$1], $2; }",
+            "=r,l,l,r,~{memory}",
+            [pointers, word, mask.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        tl.atomic_xchg(pointers, word, mask, sem=SEM, scope="sys")
+
+
+@triton.jit
+def load_word(
+    pointers: tl.tensor, mask: tl.tensor, SEM: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """Atomic 64-bit loads, "acquire" or "relaxed". Masked words are zero."""
+    if ARCH.backend == "cuda":
+        word = tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p ld." + SEM + ".sys.global.b64 $0, [$1]; }",
+            "=l,l,r,~{memory}",
+            [pointers, mask.to(tl.int32)],
+            tl.int64,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        word = tl.atomic_add(pointers, 0, mask, sem=SEM, scope="sys")
+    return tl.where(mask, word, 0)
+
+
+@triton.jit
+def store_packets(
+    slot: tl.tensor, packets: tl.tensor, pairs: tl.tensor, ARCH: tl.constexpr
+) -> None:
+    """Store the first `pairs` pairs of packets. Each packet is one relaxed atomic store."""
+    COUNT: tl.constexpr = packets.shape[0]
+    if ARCH.backend == "cuda":
+        # PTX defines a vector access as one access per element: a pair may tear, a packet not.
+        pair = tl.arange(0, COUNT // 2)
+        even, odd = tl.split(tl.reshape(packets, (COUNT // 2, 2)))
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $4, 0; "
+            "@p st.relaxed.sys.global.v2.b64 [$1], {$2, $3}; }",
+            "=r,l,l,l,r,~{memory}",
+            [slot + 2 * pair, even, odd, (pair < pairs).to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        index = tl.arange(0, COUNT)
+        store_word(slot + index, packets, index < 2 * pairs, "relaxed", ARCH)
+
+
+@triton.jit
+def load_packets(pointers: tl.tensor, mask: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Load packets afresh, each in one system-scope access. Masked ones are zero."""
+    if ARCH.backend == "hip":
+        packets = tl.load(pointers, mask, 0, cache_modifier=".cv")  # `volatile` gets dropped.
+    else:
+        packets = tl.load(pointers, mask, 0, volatile=True)  # In PTX, the same as relaxed.sys.
+    return packets

@@ -1,0 +1,21 @@
+"""Runtime faults. Bad arguments raise plain `ValueError` or `TypeError` instead."""
+
+
+class SymfuseError(RuntimeError):
+    """Base of every runtime fault."""
+
+
+class PeerTimeoutError(SymfuseError):
+    """A rank did not arrive within the context's timeout."""
+
+
+class MismatchError(SymfuseError):
+    """Ranks disagree about a call or about the context."""
+
+
+class HeapExhaustedError(SymfuseError):
+    """The symmetric heap is too small for the request."""
+
+
+class UnsupportedDeviceError(SymfuseError):
+    """The device, or a format on that device, is not supported."""

@@ -1,0 +1,176 @@
+"""Start-up: ranks agree on a context's shape, and map each other's memory."""
+
+import socket
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from symfuse.runtime import layout, tuning
+from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
+from symfuse.runtime.board import RECORDS_BYTES, Board, board_bytes
+from symfuse.runtime.errors import MismatchError, UnsupportedDeviceError
+from symfuse.runtime.heap import Heap, workspace_size
+from symfuse.runtime.kernels import Ints
+from symfuse.runtime.memory import provider_for
+from symfuse.runtime.memory.cpu import HostRegion, address_of, map_host_region
+from symfuse.runtime.memory.provider import Provider, Region
+from symfuse.runtime.rendezvous import Rendezvous
+from symfuse.runtime.sizes import parse_size
+from symfuse.runtime.version import __version__
+
+MIN_HEAP = 1 << 20
+_MIN_SLOT = 1 << 10
+
+
+@dataclass(frozen=True)
+class Fabric:
+    """What a rank knows once connected. Grids and algorithms follow from agreed fields only."""
+
+    # Agreed:
+    world_size: int
+    arch: Arch
+    programs: int
+    slot_bytes: int
+    """The size of a mailbox: what a program can stream to one peer between two barriers."""
+    ranks_per_gpu: int
+    hardware: str
+    choices: tuning.Choices
+
+    # This rank's own:
+    rank: int
+    device: torch.device
+    timeout_ns: int
+    provider: Provider
+    heap: Heap
+    signal_region: Region
+    board: Board
+    heaps: Ints
+    """Every rank's heap, at the address that this rank's kernels use. Likewise the next two."""
+    signals: Ints
+    board_address: int
+    mappings: ExitStack
+    """Closing it unmaps all that this rank does not own."""
+
+
+def connect(
+    meeting: Rendezvous,
+    heap_size: int | str,
+    device_like: DeviceLike,
+    timeout: float,
+    programs: int | None,
+) -> Fabric:
+    """Collective. Work that can fail runs inside `meeting.step`, so that it fails on all ranks."""
+    rank, world_size = meeting.rank, meeting.world_size
+
+    with meeting.step("introduce") as introductions:
+        size = parse_size(heap_size)
+        _check_request(world_size, size, programs)
+        device = resolve_device(device_like)
+        arch = arch_of(device)
+        provider = provider_for(device, arch)
+        introductions.offer = {
+            "version": __version__,
+            "heap_size": size,
+            "architecture": arch.name,
+            "programs": programs,
+            "host": socket.gethostname(),
+            "boot": Path("/proc/sys/kernel/random/boot_id").read_text(),
+            "name": provider.name,
+            "gpu": provider.identity,
+            "processors": provider.processors,
+        }
+    peers = introductions.results
+    _check_agreement(peers)
+    ranks_per_gpu = max(Counter(peer["gpu"] for peer in peers).values()) * bool(provider.identity)
+    sharing = f", {ranks_per_gpu} ranks per GPU" if ranks_per_gpu > 1 else ""
+    hardware = peers[0]["name"] + sharing
+    mailboxes = workspace_size(size) // (2 * world_size)
+    programs = min(_budget(peers, ranks_per_gpu, programs), mailboxes // _MIN_SLOT)
+
+    with meeting.step("allocate") as allocations:
+        for other, peer in enumerate(peers):
+            if not provider.can_reach(peer["gpu"]):
+                raise UnsupportedDeviceError(
+                    f"rank {rank}'s GPU has no peer access to rank {other}'s"
+                )
+        heap = provider.allocate(size)
+        signals = provider.allocate(layout.signal_bytes(world_size), signals=True)
+        allocations.offer = {"heap": heap.handle, "signals": signals.handle}
+        if rank == 0:
+            board_region = HostRegion(board_bytes(world_size))
+            allocations.offer["board"] = board_region.handle
+            allocations.offer["choices"] = tuning.load(hardware, world_size)
+    handles = allocations.results  # All memory was zeroed before its handle was offered.
+
+    with ExitStack() as mappings:
+
+        def attach(own: Region, field: str) -> Ints:
+            return Ints(
+                own.address if other == rank else mappings.enter_context(provider.attach(h[field]))
+                for other, h in enumerate(handles)
+            )
+
+        with meeting.step("attach"):
+            heaps, all_signals = attach(heap, "heap"), attach(signals, "signals")
+            board = map_host_region(handles[0]["board"])
+            records = mappings.enter_context(provider.expose(address_of(board), RECORDS_BYTES))
+
+        return Fabric(
+            world_size=world_size,
+            arch=arch,
+            programs=programs,
+            slot_bytes=mailboxes // programs // 256 * 256,
+            ranks_per_gpu=ranks_per_gpu,
+            hardware=hardware,
+            choices=handles[0]["choices"],
+            rank=rank,
+            device=device,
+            timeout_ns=min(int(timeout * 1e9), 1 << 62),
+            provider=provider,
+            heap=Heap(heap, size),
+            signal_region=signals,
+            board=Board(board, rank, world_size, timeout),
+            heaps=heaps,
+            signals=all_signals,
+            board_address=records,
+            mappings=mappings.pop_all(),
+        )
+
+
+def _check_request(world_size: int, heap_size: int, programs: int | None) -> None:
+    if world_size > layout.MAX_RANKS:
+        raise ValueError(f"a context has at most {layout.MAX_RANKS} ranks, got {world_size}")
+    if heap_size < MIN_HEAP:
+        raise ValueError(f"heap_size must be at least 1MiB, got {heap_size} bytes")
+    if programs is not None and not (type(programs) is int and 0 < programs <= layout.MAX_PROGRAMS):
+        raise ValueError(f"programs must be from 1 to {layout.MAX_PROGRAMS}, got {programs!r}")
+
+
+def _check_agreement(peers: list[dict[str, Any]]) -> None:
+    first = peers[0]
+    for rank, peer in enumerate(peers):
+        for field in ("version", "heap_size", "architecture", "programs"):
+            if peer[field] != first[field]:
+                raise MismatchError(
+                    f"ranks disagree on {field}: rank 0 has {first[field]}, "
+                    f"rank {rank} has {peer[field]}"
+                )
+        if peer["boot"] != first["boot"]:
+            raise UnsupportedDeviceError(
+                f"a context's ranks must share a host: rank 0 is on {first['host']}, "
+                f"rank {rank} on {peer['host']}. Make a process group for each host."
+            )
+
+
+def _budget(peers: list[dict[str, Any]], ranks_per_gpu: int, requested: int | None) -> int:
+    """Programs wait for their twins on other ranks, so all of them must be resident at once."""
+    resident: int = min(peer["processors"] for peer in peers) // max(ranks_per_gpu, 1)
+    if requested and ranks_per_gpu and requested > resident:
+        raise ValueError(
+            f"programs={requested} could deadlock: only {resident} per rank are sure to be resident"
+        )
+    return requested or min(resident, layout.MAX_PROGRAMS)

@@ -1,0 +1,62 @@
+"""The symmetric heap's allocator: the same calls give the same offsets on every rank."""
+
+import torch
+
+from symfuse.runtime.errors import HeapExhaustedError
+from symfuse.runtime.memory.provider import Region
+from symfuse.runtime.sizes import format_size, round_up
+
+ALIGNMENT = 512
+MAX_WORKSPACE = 64 << 20
+
+
+def workspace_size(heap_size: int) -> int:
+    """The bytes at the heap's start through which ordinary tensors stream."""
+    return min(heap_size // 4, MAX_WORKSPACE) // ALIGNMENT * ALIGNMENT
+
+
+def heap_size_for(tensor_bytes: int) -> int:
+    """A heap size, in whole MiB, that leaves this much for tensors beside the workspace."""
+    return round_up(tensor_bytes + min(tensor_bytes // 3 + 1, MAX_WORKSPACE), 1 << 20)
+
+
+class Heap:
+    def __init__(self, region: Region, size: int) -> None:
+        self._region = region
+        self._size = size
+        self._blocks: dict[int, int] = {}  # offset -> size
+
+    def offset_of(self, tensor: torch.Tensor) -> int | None:
+        """Where `tensor` starts in the heap, or None if it lies elsewhere."""
+        offset = tensor.data_ptr() - self._region.address
+        return offset if 0 <= offset < self._size else None
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        """A uint8 tensor in the first gap that fits."""
+        needed = round_up(nbytes, ALIGNMENT)
+        start = workspace_size(self._size)
+        for offset, size in sorted(self._blocks.items()):
+            if offset - start >= needed:
+                break
+            start = offset + size
+        if start + needed > self._size:
+            enough = heap_size_for(start + needed - workspace_size(self._size))
+            raise HeapExhaustedError(
+                f"no room for {format_size(nbytes)} in the {format_size(self._size)} heap, where "
+                f"tensors take {format_size(sum(self._blocks.values()))} and the workspace "
+                f"{format_size(workspace_size(self._size))}: free some, "
+                f"or use heap_size='{enough >> 20}MiB'"
+            )
+        self._blocks[start] = needed
+        return self._region.view(start, nbytes)
+
+    def free(self, tensor: torch.Tensor) -> int:
+        """Give back the block that `tensor` covers, and return its offset."""
+        offset = self.offset_of(tensor)
+        if offset not in self._blocks or tensor.nbytes != tensor.untyped_storage().nbytes():
+            raise ValueError(
+                "free takes a whole tensor from this context's empty() or zeros(); this one is "
+                + ("not on its heap" if offset is None else "part of one, or was freed before")
+            )
+        del self._blocks[offset]
+        return offset

@@ -1,0 +1,26 @@
+"""Keeping a context's calls in order when they come from several streams."""
+
+import torch
+
+
+class StreamOrder:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # Eager calls follow eager calls, and captured ones captured ones: no wait can cross over.
+        self._latest: dict[bool, torch.Stream] = {}
+
+    def follow(self) -> None:
+        """Make the current stream wait for the stream of the call before."""
+        if self._device.type == "cpu":
+            return
+        current = torch.accelerator.current_stream(self._device.index)
+        capturing = torch.cuda.is_current_stream_capturing()
+        latest = self._latest.get(capturing, current)
+        if latest != current and _is_capturing(latest) == capturing:
+            current.wait_stream(latest)
+        self._latest[capturing] = current
+
+
+def _is_capturing(stream: torch.Stream) -> bool:
+    with stream:
+        return torch.cuda.is_current_stream_capturing()
