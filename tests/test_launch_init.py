@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,9 @@ def test_a_group_of_its_own_goes_with_the_context():
     for _ in range(2):
         with symfuse.init(device="cpu") as ctx:
             assert (ctx.rank, ctx.world_size, dist.get_world_size()) == (0, 1, 1)
+            group = weakref.ref(ctx.group)
         assert not dist.is_initialized()
+        assert group() is None
 
 
 def test_the_users_group_stays():
