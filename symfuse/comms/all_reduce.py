@@ -14,8 +14,8 @@ from symfuse.comms.plan import (
     Parts,
     Route,
     Schedule,
+    copy_tiling,
     stream_schedule,
-    stream_tiling,
     vector_width,
 )
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
@@ -105,6 +105,6 @@ def all_reduce(
                 results=[result.buffer],
                 OP=op,
                 ROUTE=direct if algorithm == "direct" else Route(),
-                TILING=stream_tiling(fabric.world_size, width, x.itemsize),
+                TILING=copy_tiling(width, x.itemsize),
             )
         return result.deliver()

@@ -21,7 +21,7 @@ from symfuse.comms.arguments import (
 )
 from symfuse.comms.cost import Cost, choose
 from symfuse.comms.move import Move, launch_move, move_costs, move_pieces
-from symfuse.comms.plan import Parts, Schedule, mailbox_bytes, stream_tiling
+from symfuse.comms.plan import Parts, Schedule, copy_tiling, mailbox_bytes
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.addresses import inbox, outbox
@@ -71,7 +71,7 @@ def _unequal_kernel(
         share = tl.cdiv(tl.cdiv(longest, tl.num_programs(0)), 4096) * 4096
         piece = tl.minimum(tl.maximum(share, 4096), most)
         schedule = Schedule(piece // UNIT, tl.cdiv(longest, UNIT))
-        link = move_pieces(link, x, out, sends, receives, schedule, False, False, TILING)
+        link = move_pieces(link, x, out, sends, receives, schedule, False, TILING)
     finish(link)
 
 
@@ -86,7 +86,7 @@ def _launch_unequal(call: Call, move: Move, agreed: dict[str, object]) -> None:
         agreed=agreed,
         results=[move.out],
         UNIT=unit,
-        TILING=stream_tiling(fabric.world_size, unit // x.dtype.itemsize, x.dtype.itemsize),
+        TILING=copy_tiling(unit // x.dtype.itemsize, x.dtype.itemsize),
     )
 
 

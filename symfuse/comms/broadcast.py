@@ -13,25 +13,25 @@ import triton.language as tl
 from symfuse.comms.arguments import Output, check_tensor, dense, heap_offset, shard_sizes
 from symfuse.comms.cost import Cost, choose, packets_cost, two_shot_cost
 from symfuse.comms.move import Move, launch_move, words_of
-from symfuse.comms.plan import Parts, Route, Schedule, stream_schedule, stream_tiling, vector_width
+from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.routes import (
     Piece,
-    all_but,
     collect,
-    copy_all,
+    copy_each,
     count_of,
     first_start,
     offset_of,
+    ranks_from,
     scatter,
-    sources_for,
+    source_on,
     stride,
-    targets_for,
+    target_on,
 )
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
-from symfuse.runtime.device.link import Frame, healthy, pick
+from symfuse.runtime.device.link import Frame, healthy
 
 
 @triton.jit
@@ -53,10 +53,10 @@ def _relay_kernel(
         if not DIRECT:
             link = scatter(link, x, Piece(shards, start, piece.size * (frame.rank == src)), TILING)
         if healthy(link):
-            source = pick(sources_for(link, x, own, DIRECT), src)
-            targets = targets_for(link, x, own, DIRECT)
-            counts = all_but(src, [count_of(piece, frame.rank) * TILING.width for _ in targets])
-            copy_all([source for _ in targets], targets, counts, piece.size, TILING, True)
+            ranks, live = ranks_from(link, 0)
+            sources = source_on(link, src, x, own, DIRECT) + tl.zeros_like(ranks)
+            counts = tl.where(live & (ranks != src), count_of(piece, frame.rank), 0)
+            copy_each(sources, target_on(link, ranks, x, own, DIRECT), counts, piece.size, TILING)
         if not DIRECT:
             link = barrier(link)
             collect(link, x, Piece(shards, start, piece.size * (frame.rank != src)), TILING)
@@ -86,7 +86,7 @@ def _relay(
         agreed={**agreed, "algorithm": algorithm, "x at": heap_offset(call, x) if direct else None},
         results=[out],
         DIRECT=direct,
-        TILING=stream_tiling(fabric.world_size, unit // words.dtype.itemsize, words.dtype.itemsize),
+        TILING=copy_tiling(unit // words.dtype.itemsize, words.dtype.itemsize),
     )
 
 

@@ -14,25 +14,27 @@ from symfuse.comms.cost import Cost, packets_cost
 from symfuse.comms.plan import (
     Parts,
     Schedule,
+    copy_tiling,
     packet_programs,
     packet_schedule,
     packet_tiling,
     stream_schedule,
-    stream_tiling,
     vector_width,
 )
 from symfuse.comms.routes import (
     Piece,
     collect,
-    copy_all,
+    copy_each,
+    count_of,
     counts_of,
     first_start,
     load_tiles,
     offset_of,
     places_of,
+    ranks_from,
     store_tiles,
     stride,
-    targets_for,
+    target_on,
     tile_index,
 )
 from symfuse.runtime.call import Call
@@ -53,17 +55,16 @@ def move_pieces(
     receives: Parts,
     schedule: Schedule,
     PUSH: tl.constexpr,
-    SAME: tl.constexpr,
     TILING: tl.constexpr,
 ) -> Link:
     for start in range(first_start(schedule), schedule.longest, stride(schedule)):
         sent, received = Piece(sends, start, schedule.piece), Piece(receives, start, schedule.piece)
         if healthy(link):
-            targets = targets_for(
-                link, out, offset_of(received, link.frame.rank) * TILING.width, PUSH
-            )
-            sources, counts = places_of(x, sent, TILING.width), counts_of(sent, TILING.width)
-            copy_all(sources, targets, counts, schedule.piece, TILING, SAME)
+            ranks, live = ranks_from(link, 0)
+            own = offset_of(received, link.frame.rank) * TILING.width
+            sources = x + offset_of(sent, ranks) * TILING.width
+            counts = tl.where(live, count_of(sent, ranks), 0)
+            copy_each(sources, target_on(link, ranks, out, own, PUSH), counts, sent.size, TILING)
         if not PUSH:
             link = barrier(link)
             collect(link, out, received, TILING)
@@ -79,13 +80,12 @@ def _move_kernel(
     receives: Parts,
     schedule: Schedule,
     PUSH: tl.constexpr,
-    SAME: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     link = begin(frame)
     if PUSH:
         link = barrier(link)  # Every peer's out is free.
-    link = move_pieces(link, x, out, sends, receives, schedule, PUSH, SAME, TILING)
+    link = move_pieces(link, x, out, sends, receives, schedule, PUSH, TILING)
     if PUSH:
         link = barrier(link)  # Every peer has written this rank's out.
     finish(link)
@@ -165,9 +165,9 @@ def launch_move(
     if algorithm == "packets":
         tiling = packet_tiling(unit // itemsize, itemsize)
         schedule = packet_schedule(fabric, longest, tiling, itemsize)
-        kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {}
+        kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {"SAME": same}
     else:
-        tiling = stream_tiling(fabric.world_size, unit // itemsize, itemsize)
+        tiling = copy_tiling(unit // itemsize, itemsize)
         schedule = stream_schedule(fabric, longest, unit)
         kernel, programs, route = _move_kernel, fabric.programs, {"PUSH": algorithm == "direct"}
         if algorithm == "direct":
@@ -178,7 +178,6 @@ def launch_move(
         *(x, out, sends, receives, schedule),
         agreed=agreed,
         results=[move.out],
-        SAME=same,
         TILING=tiling,
         **route,
     )

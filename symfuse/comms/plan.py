@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from symfuse.runtime import layout
+from symfuse.runtime.constant import Constant
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.kernels import THREADS, Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
@@ -48,11 +49,11 @@ class Schedule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(Constant):
     width: int
     """Elements in a unit: a row, or in a flat message the widest vector that divides all parts."""
     tile: int
-    """Elements per peer that a program has in flight."""
+    """Elements that a program's threads cover together."""
     vector: int
     """Elements in one access."""
 
@@ -69,10 +70,10 @@ def vector_width(itemsize: int, *parts: Parts) -> int:
     return math.gcd(16 // itemsize, *(n for part in parts for field in part for n in field))
 
 
-def stream_tiling(world_size: int, width: int, itemsize: int) -> Tiling:
-    """Eight accesses in flight per thread keep a processor's share of memory busy."""
+def copy_tiling(width: int, itemsize: int) -> Tiling:
+    """One access per thread, as wide as the unit allows."""
     vector = math.gcd(16 // itemsize, width)
-    return Tiling(width, THREADS * vector * max(8 // next_power_of_2(world_size), 1), vector)
+    return Tiling(width, THREADS * vector, vector)
 
 
 def packet_tiling(width: int, itemsize: int) -> Tiling:

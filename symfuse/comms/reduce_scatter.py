@@ -17,7 +17,7 @@ from symfuse.comms.arguments import (
     split_sizes,
 )
 from symfuse.comms.cost import Cost, choose, packets_cost, scatter_cost
-from symfuse.comms.plan import Parts, Route, Schedule, stream_schedule, stream_tiling, vector_width
+from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import Piece, first_start, offset_of, scatter, sources_for, stride
 from symfuse.runtime.context import Context, start_call
@@ -110,6 +110,6 @@ def reduce_scatter(
                 results=[result.buffer],
                 OP=op,
                 PULL=pull,
-                TILING=stream_tiling(fabric.world_size, width, x.itemsize),
+                TILING=copy_tiling(width, x.itemsize),
             )
         return result.deliver()

@@ -76,8 +76,12 @@ def reduce_into(
     """Reduce this rank's part of the piece over `sources`, and write it to all `targets`."""
     if healthy(link):
         count = count_of(piece, link.frame.rank) * TILING.width
-        for done in range(0, count, TILING.tile):
-            index = done + tile_index(TILING)
+        # Eight loads in flight per thread, to keep its share of memory busy.
+        TILE: tl.constexpr = TILING.tile * (
+            4 if len(sources) <= 2 else 2 if len(sources) <= 4 else 1
+        )
+        for done in range(0, count, TILE):
+            index = done + tl.arange(0, TILE)
             tiles = [tl.load(source + index, index < count) for source in sources]
             total = reduce_tiles(tiles, OP, link.frame.arch)
             for rank in tl.static_range(len(targets)):

@@ -14,6 +14,13 @@ from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.link import Link, healthy, pick
 
+_DEPTH = tl.constexpr(8)  # Accesses in flight per thread, to keep its share of memory busy.
+
+
+@triton.constexpr_function
+def _covering(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
 
 class Piece(NamedTuple):
     """Units `[start, start + size)` of every rank's part."""
@@ -46,7 +53,8 @@ def count_of(piece: Piece, rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tile_index(TILING: tl.constexpr) -> tl.tensor:
-    return tl.max_contiguous(tl.arange(0, TILING.tile), TILING.vector)
+    VECTOR: tl.constexpr = TILING.vector
+    return tl.max_contiguous(tl.arange(0, TILING.tile), VECTOR)
 
 
 @triton.jit
@@ -92,53 +100,70 @@ def store_tiles(targets: tl.tuple, counts: tl.tuple, index: tl.tensor, tiles: tl
 
 
 @triton.jit
-def copy_all(
-    sources: tl.tuple,
-    targets: tl.tuple,
-    counts: tl.tuple,
-    size: tl.tensor,
-    TILING: tl.constexpr,
-    SAME: tl.constexpr = False,
+def copy_each(
+    sources: tl.tensor, targets: tl.tensor, counts: tl.tensor, size: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """One copy per rank, of up to `size` units. They advance together, to keep all links busy."""
-    for done in range(0, size.to(tl.int32) * TILING.width, TILING.tile):
-        index = done + tile_index(TILING)
-        store_tiles(targets, counts, index, load_tiles(sources, counts, index, SAME))
+    """Several copies of up to `size` units at once, to keep all links busy.
+
+    The arguments are vectors, and each copy gets its own warps. So a thread keeps one pair of
+    addresses, whatever the number of ranks.
+    """
+    STEP: tl.constexpr = TILING.tile // sources.shape[0]
+    sources, targets, counts = sources[:, None], targets[:, None], counts[:, None] * TILING.width
+    for done in range(0, size.to(tl.int32) * TILING.width, _DEPTH * STEP):
+        index, tiles = done + tl.arange(0, STEP)[None, :], ()
+        for i in tl.static_range(_DEPTH):
+            tiles += (tl.load(sources + index + i * STEP, index + i * STEP < counts),)
+        for i in tl.static_range(_DEPTH):
+            tl.store(targets + index + i * STEP, tiles[i], index + i * STEP < counts)
 
 
 @triton.jit
-def all_but(excluded: tl.tensor, counts: tl.tuple) -> tl.tuple:
-    others = ()
-    for rank in tl.static_range(len(counts)):
-        others += (tl.where(excluded == rank, 0, counts[rank]),)
-    return others
+def ranks_from(link: Link, FIRST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A vector of the ranks, going round from `FIRST` past this one, and which entries count."""
+    WORLD: tl.constexpr = len(link.frame.heaps)
+    steps = FIRST + tl.arange(0, _covering(WORLD - FIRST))
+    return (link.frame.rank.to(tl.int32) + steps) % WORLD, steps < WORLD
+
+
+@triton.jit
+def source_on(
+    link: Link, rank: tl.tensor, x: tl.tensor, at: tl.tensor, PULL: tl.constexpr
+) -> tl.tensor:
+    """Where to read `rank`'s `x[at:]`: in its heap, or in what it has sent."""
+    if PULL:
+        source = on_peer(link, x, rank) + at
+    else:
+        source = tl.where(link.frame.rank == rank, x + at, inbox(link, rank, x.dtype.element_ty))
+    return source
+
+
+@triton.jit
+def target_on(
+    link: Link, rank: tl.tensor, out: tl.tensor, at: tl.tensor, PUSH: tl.constexpr
+) -> tl.tensor:
+    """Where to write `rank`'s `out[at:]`: in its heap, or in its mailbox."""
+    if PUSH:
+        target = on_peer(link, out, rank) + at
+    else:
+        mailbox = outbox(link, rank, out.dtype.element_ty)
+        target = tl.where(link.frame.rank == rank, out + at, mailbox)
+    return target
 
 
 @triton.jit
 def sources_for(link: Link, x: tl.tensor, at: tl.tensor, PULL: tl.constexpr) -> tl.tuple:
-    """Where to read each rank's `x[at:]`: in its heap, or in what it has sent."""
     sources = ()
     for rank in tl.static_range(len(link.frame.heaps)):
-        if PULL:
-            sources += (on_peer(link, x, rank) + at,)
-        else:
-            received = inbox(link, rank, x.dtype.element_ty)
-            sources += (tl.where(link.frame.rank == rank, x + at, received),)
+        sources += (source_on(link, rank, x, at, PULL),)
     return sources
 
 
 @triton.jit
-def targets_for(
-    link: Link, out: tl.tensor, at: tl.tensor, PUSH: tl.constexpr, skip: tl.tensor = 0
-) -> tl.tuple:
-    """Where to write each rank's `out[at:]`: in its heap, or `skip` elements into its mailbox."""
+def targets_for(link: Link, out: tl.tensor, at: tl.tensor, PUSH: tl.constexpr) -> tl.tuple:
     targets = ()
     for rank in tl.static_range(len(link.frame.heaps)):
-        if PUSH:
-            targets += (on_peer(link, out, rank) + at,)
-        else:
-            mailbox = outbox(link, rank, out.dtype.element_ty) + skip
-            targets += (tl.where(link.frame.rank == rank, out + at, mailbox),)
+        targets += (target_on(link, rank, out, at, PUSH),)
     return targets
 
 
@@ -146,9 +171,10 @@ def targets_for(
 def scatter(link: Link, x: tl.tensor, piece: Piece, TILING: tl.constexpr) -> Link:
     """Send each peer its part of the piece, and wait for what the peers send."""
     if healthy(link):
-        counts = all_but(link.frame.rank, counts_of(piece, TILING.width))
-        outboxes = targets_for(link, x, 0, False)
-        copy_all(places_of(x, piece, TILING.width), outboxes, counts, piece.size, TILING)
+        peers, live = ranks_from(link, 1)
+        sources = x + offset_of(piece, peers) * TILING.width
+        targets = outbox(link, peers, x.dtype.element_ty)
+        copy_each(sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING)
     return barrier(link)
 
 
@@ -156,10 +182,9 @@ def scatter(link: Link, x: tl.tensor, piece: Piece, TILING: tl.constexpr) -> Lin
 def collect(
     link: Link, out: tl.tensor, piece: Piece, TILING: tl.constexpr, skip: tl.tensor = 0
 ) -> None:
-    """After a barrier, copy what each peer has sent into its part of `out`."""
+    """After a barrier, copy each peer's mail, from element `skip` on, into its part of `out`."""
     if healthy(link):
-        inboxes = ()
-        for rank in tl.static_range(len(link.frame.heaps)):
-            inboxes += (inbox(link, rank, out.dtype.element_ty) + skip,)
-        counts = all_but(link.frame.rank, counts_of(piece, TILING.width))
-        copy_all(inboxes, places_of(out, piece, TILING.width), counts, piece.size, TILING)
+        peers, live = ranks_from(link, 1)
+        sources = inbox(link, peers, out.dtype.element_ty) + skip
+        targets = out + offset_of(piece, peers) * TILING.width
+        copy_each(sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING)

@@ -44,7 +44,8 @@ def _one_shot_kernel(
     ROWS: tl.constexpr = norm.rows
     link = begin(frame)
     # 8 bytes an access, which is a pair of packets: threads send just what they load.
-    column = tl.max_contiguous(tl.arange(0, ROWS.block), 8 // ROWS.itemsize)
+    VECTOR: tl.constexpr = 8 // ROWS.itemsize
+    column = tl.max_contiguous(tl.arange(0, ROWS.block), VECTOR)
     for row in range(tl.program_id(0), tl.maximum(count, 1), tl.num_programs(0)):
         exists = (row < count).to(tl.int32)
         width, tile = exists * ROWS.width, Tile(tl.zeros_like(exists), exists, exists)
@@ -69,7 +70,6 @@ def _two_shot_kernel(
     shards: Parts,
     schedule: Schedule,
     PULL: tl.constexpr,
-    TILING: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = norm.rows
     link = begin(frame)
@@ -78,12 +78,12 @@ def _two_shot_kernel(
     for start in range(first_start(schedule), schedule.longest, stride(schedule)):
         piece = Piece(shards, start, schedule.piece)
         if not PULL:
-            link = scatter(link, x, piece, TILING)
+            link = scatter(link, x, piece, ROWS.tiling)
         sources = sources_for(link, x, offset_of(piece, frame.rank) * ROWS.width, PULL)
         outboxes = ()
         for rank in tl.static_range(len(frame.heaps)):
             outboxes += (outbox(link, rank, x.dtype.element_ty),)
-        reduce_into(link, sources, outboxes, piece, "sum", TILING)
+        reduce_into(link, sources, outboxes, piece, "sum", ROWS.tiling)
         link = barrier(link)  # It also tells that the peers have read this piece of x.
         if healthy(link):
             for owner in range(len(frame.heaps)):
@@ -173,6 +173,5 @@ def all_reduce_rmsnorm(
                 results=job.results,
                 lanes=plan.lanes,
                 PULL=pull,
-                TILING=rows.copy_tiling(world),
             )
         return job.deliver()

@@ -10,10 +10,10 @@ from symfuse.fused.quant.codec import dequantize_tile, load_given, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike, scale_aside
 from symfuse.fused.rows import MAX_HIDDEN, Rows, check_rows, planes_of, rows_of
 from symfuse.fused.tiles import Tile, load_matrix, load_rows, store_planes, store_rows
+from symfuse.runtime import kernels
 from symfuse.runtime.arch import arch_of
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.target import await_stream
-from symfuse.runtime import kernels
 from symfuse.runtime.sizes import ceil_div
 
 
@@ -67,7 +67,9 @@ def _launch(
     if count:
         constants = {"ROWS": rows, "FORMAT": form, "ARCH": arch}
         programs = ceil_div(count, rows.per_tile)
-        kernels.launch(kernel, programs, (x, planes, given, count), constants, device=x.device, arch=arch)
+        kernels.launch(
+            kernel, programs, (x, planes, given, count), constants, device=x.device, arch=arch
+        )
 
 
 def quantize(x: torch.Tensor, quant: QuantLike) -> tuple[torch.Tensor, torch.Tensor]:

@@ -42,7 +42,6 @@ def _reduce_scatter_rmsnorm_kernel(
     schedule: Schedule,
     GATHER: tl.constexpr,
     ROUTE: tl.constexpr,
-    TILING: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = norm.rows
     link = begin(frame)
@@ -52,7 +51,7 @@ def _reduce_scatter_rmsnorm_kernel(
         piece = Piece(shards, start, schedule.piece)
         row, count = offset_of(piece, frame.rank), count_of(piece, frame.rank)
         if not ROUTE.pull:
-            link = scatter(link, x, piece, TILING)
+            link = scatter(link, x, piece, ROWS.tiling)
         if healthy(link):
             sources = sources_for(link, x, row * ROWS.width, ROUTE.pull)
             for first in range(0, count, ROWS.per_tile):
@@ -152,6 +151,5 @@ def reduce_scatter_rmsnorm(
             lanes=plan.lanes,
             GATHER=gather,
             ROUTE=route,
-            TILING=rows.copy_tiling(world),
         )
         return job.deliver()

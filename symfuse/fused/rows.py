@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import Schedule, Tiling, balanced, mailbox_bytes, stream_tiling
+from symfuse.comms.plan import Schedule, Tiling, balanced, copy_tiling, mailbox_bytes
 from symfuse.fused.quant.formats import Format
 from symfuse.runtime.call import Call
+from symfuse.runtime.constant import Constant
 from symfuse.runtime.kernels import Pointer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
@@ -20,7 +21,7 @@ _TILE = 8192  # Elements: 16 per thread, so that a thread's one-byte values make
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Constant):
     """The shape of one tensor's tile."""
 
     width: int
@@ -35,9 +36,10 @@ class Rows:
     def padded_bytes(self) -> int:
         return round_up(self.width * self.itemsize, 16)
 
-    def copy_tiling(self, world_size: int) -> Tiling:
+    @property
+    def tiling(self) -> Tiling:
         """For copying such rows as they lie, one after another."""
-        return stream_tiling(world_size, self.width, self.itemsize)
+        return copy_tiling(self.width, self.itemsize)
 
 
 class Matrix(NamedTuple):

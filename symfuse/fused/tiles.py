@@ -9,9 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import Tiling
 from symfuse.comms.routes import Piece, collect, count_of, offset_of
-from symfuse.fused.rows import Matrix, Rows
+from symfuse.fused.rows import Matrix
 from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.link import Link, healthy
 
@@ -149,23 +148,12 @@ def publish_planes(
         store_planes(planes, piece_row, tile, blocks)
 
 
-@triton.constexpr_function
-def _copy_tiling(world_size: int, rows: Rows) -> Tiling:
-    return rows.copy_tiling(world_size)
-
-
 @triton.jit
 def collect_planes(link: Link, planes: tl.tuple, piece: Piece) -> None:
     for i in tl.static_range(len(planes)):
         start = _plane_start(planes, i, piece.size)
         if planes[i].rows.layout == "row_major":
-            collect(
-                link,
-                planes[i].pointer,
-                piece,
-                _copy_tiling(len(link.frame.heaps), planes[i].rows),
-                start,
-            )
+            collect(link, planes[i].pointer, piece, planes[i].rows.tiling, start)
         elif healthy(link):
             _collect_scales(link, planes[i], piece, start)
 
@@ -177,8 +165,8 @@ def _collect_scales(link: Link, scales: Matrix, piece: Piece, start: tl.tensor) 
     for source in range(len(link.frame.heaps)):
         mailbox = inbox(link, source, scales.pointer.dtype.element_ty) + start
         count = tl.where(link.frame.rank == source, 0, count_of(piece, source) * WIDTH)
-        for done in range(0, count, 2 * link.frame.threads):
-            index = done + tl.arange(0, 2 * link.frame.threads)
+        for done in range(0, count, 2 * link.frame.program.threads):
+            index = done + tl.arange(0, 2 * link.frame.program.threads)
             places = _places(scales, offset_of(piece, source) + index // WIDTH, index % WIDTH)
             tl.store(
                 scales.pointer + places, tl.load(mailbox + index, index < count), index < count

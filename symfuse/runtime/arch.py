@@ -6,13 +6,14 @@ from typing import Literal
 
 import torch
 
+from symfuse.runtime.constant import Constant
 from symfuse.runtime.errors import UnsupportedDeviceError
 
 DeviceLike = torch.device | str | int | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Arch:
+class Arch(Constant):
     name: str
     backend: Literal["cuda", "hip", "cpu"]
     warp_size: int

@@ -6,10 +6,9 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
-import triton.language as tl
 
 from symfuse.runtime import kernels
-from symfuse.runtime.device.link import Frame, Result
+from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.heap import MAX_WORKSPACE
@@ -116,8 +115,7 @@ class Call:
             signals=fabric.signals,
             results=tuple(_as_result(tensor) for tensor in results if tensor is not None),
             arch=fabric.arch,
-            threads=tl.constexpr(threads),
-            wide=lanes > 1,
+            program=Program(threads, lanes > 1),
         )
         self._calls.streams.follow()
         kernels.launch(

@@ -14,7 +14,12 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton.language import core  # noqa: F401  (the interpreter patches the modules that it sees)
-from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import (
+    GridExecutor,
+    InterpretedFunction,
+    InterpreterBuilder,
+    TensorHandle,
+)
 from triton.runtime.jit import JITFunction
 
 _lock = threading.Lock()  # The interpreter's state is global.
@@ -57,5 +62,10 @@ def interpret(
         with _patched(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())):
             _call(kernel, *make_args(), **constants)
 
-    with _lock, _patched(JITFunction, "__call__", _call), _patched(InterpreterBuilder, "create_splat", _splat), np.errstate(all="ignore"):
+    with (
+        _lock,
+        _patched(JITFunction, "__call__", _call),
+        _patched(InterpreterBuilder, "create_splat", _splat),
+        np.errstate(all="ignore"),
+    ):
         GridExecutor(program, [], (programs,))()

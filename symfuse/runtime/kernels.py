@@ -12,10 +12,10 @@ out to be 1 or a multiple of 16. Here an argument's kind alone picks the variant
 """
 
 import hashlib
-from functools import cache
-from pathlib import Path
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -161,6 +161,8 @@ def build(
         "num_warps": threads // arch.warp_size,
         "num_stages": 1,  # Pipelining would move loads across the waits that guard them.
         "enable_fp_fusion": False,  # So that results have the same bits on every target.
-        **({"launch_pdl": True} if arch.dependent_launch else {}),
     }
+    if arch.backend == "cuda":
+        # Left to itself, ptxas spills to make room for more programs than a grid ever has.
+        options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.dependent_launch}
     return triton.compile(source, GPUTarget(arch.backend, chip, arch.warp_size), options)

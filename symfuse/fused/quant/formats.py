@@ -8,11 +8,12 @@ from typing import Literal
 import torch
 
 from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
+from symfuse.runtime.constant import Constant
 from symfuse.runtime.errors import UnsupportedDeviceError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Element:
+class Element(Constant):
     """A quantised value's type: a small float, or int8 if it has no mantissa."""
 
     name: str

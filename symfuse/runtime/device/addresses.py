@@ -23,7 +23,7 @@ def _mailbox_offset(link: Link, epoch: tl.tensor, source: tl.tensor) -> tl.tenso
     frame = link.frame
     WORLD: tl.constexpr = len(frame.heaps)
     slot = (epoch & 1) * WORLD + source
-    if frame.wide:
+    if frame.program.pools_lanes:
         slot *= frame.lanes
     return (lane_of(frame) * (2 * WORLD) + slot) * frame.slot_bytes
 

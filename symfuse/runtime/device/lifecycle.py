@@ -21,7 +21,7 @@ def begin(frame: Frame) -> Link:
     own = lane_words(frame, frame.signal) + layout.STATE
     state = tl.atomic_or(own, layout.BUSY, sem="relaxed", scope="sys")
     flags = state.to(tl.int32)
-    if frame.wide:
+    if frame.program.pools_lanes:
         states, borrowed = _borrowed_states(frame)
         found = tl.atomic_or(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
         flags |= tl.max(tl.where(borrowed, found.to(tl.int32) & layout.BUSY, 0))
@@ -30,7 +30,7 @@ def begin(frame: Frame) -> Link:
     link = Link(frame, epoch, (state >> 32).to(tl.uint32), tl.full((), 0, tl.int32), state)
     link = with_fault(link, flags & layout.FAILED != 0, _POISONED, 0)
     link = with_fault(link, flags & layout.BUSY != 0, _OVERLAP, 0)
-    if frame.wide:
+    if frame.program.pools_lanes:
         link = barrier(link)  # Peers have left the earlier calls that used the borrowed lanes.
     return link
 
@@ -39,10 +39,10 @@ def begin(frame: Frame) -> Link:
 def finish(link: Link) -> None:
     """Give the lane back. After a fault, make it sticky and turn the results into NaN."""
     frame = link.frame
-    if frame.wide:
+    if frame.program.pools_lanes:
         link = barrier(link)  # Peers have read their mailboxes before a later call fills them.
     if healthy(link):
-        if frame.wide:
+        if frame.program.pools_lanes:
             states, borrowed = _borrowed_states(frame)
             tl.atomic_xor(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
         # Flipping just the bits that differ keeps a FAILED that another program has set since.
@@ -78,7 +78,7 @@ def _report(link: Link) -> None:
             tl.store(record + layout.OWN_SIGNATURE, frame.signature)
             tl.store(record + layout.PEER_SIGNATURE, heard)
             tl.debug_barrier()
-            thread = tl.arange(0, frame.threads)
+            thread = tl.arange(0, frame.program.threads)
             verdict = link.verdict.to(tl.int64)
             store_word(
                 record + layout.VERDICT + thread, verdict, thread == 0, "release", frame.arch
@@ -89,10 +89,10 @@ def _report(link: Link) -> None:
 def _poison_results(frame: Frame) -> None:
     # Whole results, since a program that failed does not know which parts depended on it.
     tl.debug_barrier()  # After this program's own stores to them.
-    index = tl.arange(0, 16 * frame.threads)
+    index = tl.arange(0, 4 * frame.program.threads)
     for i in tl.static_range(len(frame.results)):
         result = frame.results[i]
-        for start in range(0, result.nbytes, 16 * frame.threads):
+        for start in range(0, result.nbytes, 4 * frame.program.threads):
             chunk = (result.address + start).to(tl.pointer_type(tl.uint8))
-            count = tl.minimum(result.nbytes - start, 16 * frame.threads).to(tl.int32)
+            count = tl.minimum(result.nbytes - start, 4 * frame.program.threads).to(tl.int32)
             tl.store(chunk + index, result.nan_byte.to(tl.uint8), index < count)

@@ -1,5 +1,6 @@
 """What a program knows of its call, its peers and its own progress."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -7,6 +8,7 @@ import triton.language as tl
 
 from symfuse.runtime import layout
 from symfuse.runtime.arch import Arch
+from symfuse.runtime.constant import Constant
 
 
 class Result(NamedTuple):
@@ -15,6 +17,13 @@ class Result(NamedTuple):
     address: int
     nbytes: int
     nan_byte: int
+
+
+@dataclass(frozen=True)
+class Program(Constant):
+    threads: int
+    pools_lanes: bool
+    """Whether it takes `Frame.lanes` lanes, for mailboxes that are larger than one lane's."""
 
 
 class Frame(NamedTuple):
@@ -28,15 +37,11 @@ class Frame(NamedTuple):
     board: int
     slot_bytes: int
     lanes: int
-    """Lanes per program: more than one if its mailboxes must be larger than a lane's."""
     heaps: tuple[int, ...]
     signals: tuple[int, ...]
     results: tuple[Result, ...]
-    # Compile-time constants:
     arch: Arch
-    threads: tl.constexpr
-    wide: bool
-    """Whether `lanes` is more than one."""
+    program: Program
 
 
 class Link(NamedTuple):
@@ -88,7 +93,7 @@ def pointer_at(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def lane_of(frame: Frame) -> tl.tensor:
     lane = tl.program_id(0).to(tl.int64)
-    if frame.wide:
+    if frame.program.pools_lanes:
         lane *= frame.lanes
     return lane
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from symfuse.runtime import layout
 from symfuse.runtime.device.barrier import barrier
-from symfuse.runtime.device.link import Link, healthy, lane_of, pointer_at
+from symfuse.runtime.device.link import Link, healthy, lane_of, pick, pointer_at
 from symfuse.runtime.device.signals import (
     WAITING,
     end_wait,
@@ -40,7 +40,7 @@ def exchange_packets(
     words = [to_words(block) for block in blocks]
     COUNT: tl.constexpr = words[0].shape[0]
     # With fewer, threads would hold copies of a packet, and only one copy would be checked.
-    tl.static_assert(COUNT >= 2 * frame.threads, "a packet block needs 8 bytes per thread")
+    tl.static_assert(COUNT >= 2 * frame.program.threads, "a packet block needs 8 bytes per thread")
     tl.static_assert(COUNT <= layout.PACKET_SLOT_WORDS, "a packet block holds at most 16 KiB")
 
     if link.tag == layout.LAST_TAG:
@@ -53,13 +53,17 @@ def exchange_packets(
             store_packets(slot, packets, _pairs(link, peer, send_counts, DTYPE), frame.arch)
         link = send_signal(link, "relaxed")
 
-        wait = start_wait()
+        own, wait = pick(words, frame.rank), start_wait()
         while is_waiting(wait):
             verdicts = read_signals(link, "relaxed")
-            words, missing = _collect(link, words, receive_counts, DTYPE)
+            words, missing = _collect(link, COUNT, receive_counts, DTYPE)
             wait = keep_waiting(link, wait, tl.maximum(verdicts, missing))
         tl.debug_barrier()  # Every thread has its packets before the next signal frees them.
         link = end_wait(link, wait)
+        received = ()
+        for peer in tl.static_range(WORLD):
+            received += (tl.where(frame.rank == peer, own, words[peer]),)
+        words = received
     return link, [from_words(block, DTYPE) for block in words]
 
 
@@ -78,11 +82,10 @@ def _pairs(link: Link, PEER: tl.constexpr, counts: tl.tuple, DTYPE: tl.constexpr
 
 @triton.jit
 def _collect(
-    link: Link, words: tl.tuple, counts: tl.tuple, DTYPE: tl.constexpr
+    link: Link, COUNT: tl.constexpr, counts: tl.tuple, DTYPE: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     """One look at every peer's packets: their payload, and a verdict for each thread."""
     frame = link.frame
-    COUNT: tl.constexpr = words[0].shape[0]
     index = tl.arange(0, COUNT)
     missing = tl.zeros((COUNT,), tl.int32)
     received = ()
@@ -92,8 +95,10 @@ def _collect(
         missing = tl.where(
             due & ((packets >> 32).to(tl.uint32) != link.tag), WAITING + peer, missing
         )
-        received += (tl.where(frame.rank == peer, words[peer], packets.to(tl.uint32)),)
-    by_thread = tl.reshape(missing, (COUNT // (2 * frame.threads), frame.threads, 2))
+        received += (packets.to(tl.uint32),)
+    by_thread = tl.reshape(
+        missing, (COUNT // (2 * frame.program.threads), frame.program.threads, 2)
+    )
     return received, tl.max(tl.max(by_thread, axis=2), axis=0)
 
 

@@ -40,7 +40,7 @@ def inbox_words(link: Link, signal: tl.tensor) -> tl.tensor:
 @triton.jit
 def _peers(link: Link) -> tuple[tl.tensor, tl.tensor]:
     """Thread `i` deals with rank `i`: the threads, and which of them have a peer."""
-    thread = tl.arange(0, link.frame.threads)
+    thread = tl.arange(0, link.frame.program.threads)
     return thread, (thread < len(link.frame.heaps)) & (thread != link.frame.rank)
 
 
@@ -89,8 +89,8 @@ def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor) -> Wait:
         now = clock_ns(link.frame.arch)
         since = tl.where(wait.since_ns == 0, now, wait.since_ns)
         late = now - since > link.frame.timeout_ns
-        verdicts = tl.where(late, wait.verdict - WAITING + _TIMEOUT, wait.verdict)
-        wait = Wait(tl.max(tl.maximum(verdicts, _read_board(link))), wait.polls, since)
+        verdict = tl.where(late, wait.verdict - WAITING + _TIMEOUT, wait.verdict)
+        wait = Wait(tl.max(tl.maximum(verdict, _read_board(link))), wait.polls, since)
     return wait
 
 
