@@ -37,19 +37,19 @@ def mine(ctx, tensors, heap=False):
 
 def place(ctx, tensor, heap=False):
     """A contiguous copy on the device. Collective with `heap`, though shapes may differ."""
-    return _flat(ctx, tensor.numel(), tensor.dtype, heap).view(tensor.shape).copy_(tensor)
+    return output(ctx, tensor, heap).copy_(tensor)
 
 
 def output(ctx, like, heap=False):
     """A tensor of junk with the shape and dtype of `like`."""
-    return place(ctx, junk(like.shape, like.dtype), heap)
+    return _junk(ctx, like.numel(), like.dtype, heap).view(like.shape)
 
 
 @contextlib.contextmanager
 def guarded(ctx, like, heap=False, misaligned=False):
     """Like `output`, and checks on exit that the bytes on both sides of it were left alone."""
     margin = 256 + misaligned
-    buffer = place(ctx, junk((like.numel() + 2 * margin,), like.dtype), heap)
+    buffer = _junk(ctx, like.numel() + 2 * margin, like.dtype, heap)
     yield buffer[margin:-margin].view(like.shape)
     for side in (buffer[:margin], buffer[-margin:]):
         assert (bits(side).view(torch.uint8) == JUNK).all(), "wrote outside the output"
@@ -68,9 +68,11 @@ def delay(ctx, fraction=1.0):
         time.sleep(fraction * 0.15)
 
 
-def _flat(ctx, count, dtype, heap):
+def _junk(ctx, count, dtype, heap):
     if not heap:
-        return torch.empty(count, dtype=dtype, device=ctx.device)
+        return junk((count,), dtype, ctx.device)
     most = torch.tensor(count)
     dist.all_reduce(most, dist.ReduceOp.MAX, ctx.group)
-    return ctx.empty((int(most),), dtype=dtype)[:count]
+    room = ctx.empty((max(int(most), 1),), dtype=dtype)
+    room.view(torch.uint8).fill_(JUNK)
+    return room[:count]

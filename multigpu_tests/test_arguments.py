@@ -39,7 +39,7 @@ def refusals(ctx):
     yield "packets", all_reduce, [x], {"quant": INT8, "algorithm": "packets"}
     yield "max", all_reduce, [x], {"quant": INT8, "op": "max"}
     yield "int32", all_reduce, [x.int()], {"quant": INT8}
-    yield "mxfp4", all_reduce, [x], {"quant": "mxfp4"}
+    yield "quant", all_reduce, [x], {"quant": "mxfp4"}
     yield "dim", reduce_scatter, [x], {"dim": 2}
     yield "dim", reduce_scatter, [ones()], {}
     yield "sizes", reduce_scatter, [x], {"sizes": [1, 2]}
@@ -56,7 +56,7 @@ def refusals(ctx):
     yield "send_sizes", all_to_all, [x], {"send_sizes": [1, 1], "recv_sizes": [1, 1]}
     yield "src", broadcast, [x], {"src": 2}
     yield "src", broadcast, [x], {"src": -1}
-    yield "dim", all_gather_quant, [flat], {"quant": INT8}
+    yield "shape", all_gather_quant, [flat], {"quant": INT8}
     yield "out", all_gather_quant, [x], {"quant": INT8, "out": ones(8, 8, dtype=torch.int8)}
     yield "packets", all_gather_quant, [x], {"quant": INT8, "algorithm": "packets"}
     yield "residual", reduce_scatter_rmsnorm, [x, weight], {"residual": x}
@@ -71,7 +71,7 @@ def refusals(ctx):
         yield "32768", norm, [ones(1, 32769), ones(32769)], {}
         yield "eps", norm, [x, weight], {"eps": -1.0}
         yield "fp7", norm, [x, weight], {"quant": "fp7"}
-        yield "even", norm, [ones(4, 7), ones(7)], {"quant": "nvfp4"}
+        yield "fp4", norm, [ones(4, 7), ones(7)], {"quant": "nvfp4"}
         yield "out", norm, [x, weight], {"out": flat}
 
 

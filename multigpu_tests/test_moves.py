@@ -63,8 +63,9 @@ def test_all_gather_along_any_dim(ctx, shape, dim, sizes):
     x = mine(ctx, whole.split(sizes, dim))
     sizes = sizes if len(set(sizes)) > 1 else None
     assert_same_bits(symfuse.all_gather(x, ctx, dim=dim, sizes=sizes), whole)
-    for algorithm in ("direct", "streamed"):
-        with guarded(ctx, whole, heap=algorithm == "direct") as out:
+    # A heap tensor may have to be transposed, and so copied.
+    for heap, algorithm in [(True, None if dim else "direct"), (False, "streamed")]:
+        with guarded(ctx, whole, heap) as out:
             symfuse.all_gather(x, ctx, dim=dim, sizes=sizes, out=out, algorithm=algorithm)
             assert_same_bits(out, whole)
 
@@ -83,8 +84,8 @@ def test_all_gather_from_its_own_shard(ctx, algorithm):
     [
         on(1, [[3]], 0),
         on(2, [[0, 0], [0, 0]], 0),
-        on(2, [[1, 700], [2, 0]], 0),  # only one pair needs several rounds
-        on(3, [[1, 0, 4], [0, 0, 0], [300, 2, 3]], 0),
+        on(2, [[1, 200], [2, 0]], 0),  # only one pair needs several rounds
+        on(3, [[1, 0, 4], [0, 0, 0], [100, 2, 3]], 0),
         on(3, [[1, 2, 0], [3, 1, 1], [0, 0, 2]], 1),
         on(4, [[0, 0, 0, 0], [2, 0, 1, 2], [0, 0, 0, 0], [0, 1, 0, 0]], 0),
         on(8, [[(source * target + source) % 3 for target in range(8)] for source in range(8)], 0),

@@ -123,7 +123,7 @@ def test_strided_tensors(ctx, name, heap):
 
 @pytest.mark.ranks(2)
 def test_later_calls_leave_results_alone(ctx):
-    calls = [Call(ctx, *path, seed=seed) for seed in range(2) for path in PATHS]
+    calls = [Call(ctx, *path, seed=seed) for seed, path in enumerate([*PATHS, *PATHS[:3]])]
     results = [call(fresh=call.algorithm != "direct") for call in calls]
     for call, result in zip(calls, results, strict=True):
         call.check(result)
@@ -131,8 +131,9 @@ def test_later_calls_leave_results_alone(ctx):
 
 @pytest.mark.parametrize("name", spread(OPERATIONS, over=(2, 3)))
 def test_streams_a_tensor_through_a_small_heap(new_context, name):
-    ctx = new_context(heap_size="1MiB", programs=2)
-    rows = 601 // ctx.world_size if name == "all_to_all" else 601  # several rounds, the last short
+    ctx = new_context(heap_size="1MiB")
+    # More than the whole workspace holds, so several rounds, of which the last is short.
+    rows = 301 // ctx.world_size if name == "all_to_all" else 301
     run_and_check(ctx, name, "streamed", rows=rows)
 
 

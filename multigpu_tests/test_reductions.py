@@ -125,6 +125,8 @@ def test_reduce_scatter_along_any_dim(ctx, shape, dim, sizes, op):
     expected = reference.reduce(xs, op).split(shards, dim)[ctx.rank]
     for algorithm in ALL:
         x = mine(ctx, xs, algorithm == "direct")
+        if algorithm == "direct" and dim != 0:
+            algorithm = None  # a heap tensor may have to be transposed, and so copied
         result = symfuse.reduce_scatter(x, ctx, op=op, dim=dim, sizes=sizes, algorithm=algorithm)
         assert_same_bits(result, expected)
 

@@ -193,7 +193,7 @@ def test_bad_options_are_refused(options, cause):
         ((2, 8), torch.int32, "fp8_per_token", "int32"),
         ((2, 8), torch.float64, "fp8_per_token", "float64"),
         ((2, 32769), torch.bfloat16, "fp8_per_token", "32768"),
-        ((2, 7), torch.bfloat16, "mxfp4", "even"),
+        ((2, 7), torch.bfloat16, "mxfp4", "fp4"),
         ((2, 8), torch.bfloat16, "fp7", "fp7"),
     ],
     ids=str,
