@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from symfuse.comms.plan import Route, packet_programs
+from symfuse.comms.plan import PACKET_TILE_BYTES, Route, packet_programs
 from symfuse.runtime import tuning
 from symfuse.runtime.call import Call
 from symfuse.runtime.fabric import Fabric
@@ -11,7 +11,6 @@ from symfuse.runtime.sizes import ceil_div
 _TRIP_US = 1.0
 _FENCE_US = 1.2
 _MEMORY_GBPS = 1500.0  # Of a copy, counting each byte once.
-_PACKET_TILE_BYTES = 8 << 10
 
 
 class Cost(NamedTuple):
@@ -34,7 +33,7 @@ class Cost(NamedTuple):
 
 def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float) -> Cost:
     """Tags double the bytes, and each round is a trip."""
-    rounds = ceil_div(longest_bytes, packet_programs(fabric) * _PACKET_TILE_BYTES)
+    rounds = ceil_div(longest_bytes, packet_programs(fabric) * PACKET_TILE_BYTES)
     return Cost(max(rounds, 1), 0, 2 * sent_bytes, 2 * sent_bytes)
 
 

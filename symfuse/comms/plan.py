@@ -12,6 +12,7 @@ from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.kernels import THREADS, Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
+PACKET_TILE_BYTES = 8 << 10
 _MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
 _ROUND_BYTES = 512 << 10  # What a program sends to all its peers between two barriers, at most.
 
@@ -78,7 +79,7 @@ def copy_tiling(width: int, itemsize: int) -> Tiling:
 
 def packet_tiling(width: int, itemsize: int) -> Tiling:
     """8 bytes an access, which is a pair of packets: threads send just what they load."""
-    tile_bytes = THREADS * (16 if width * itemsize >= 8 else 8)
+    tile_bytes = PACKET_TILE_BYTES if width * itemsize >= 8 else 8 * THREADS
     return Tiling(width, tile_bytes // itemsize, min(width, 8 // itemsize))
 
 

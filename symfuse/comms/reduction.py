@@ -1,4 +1,4 @@
-"""Reductions over ranks: in rank order, rounded once, whatever route the operands took."""
+"""What all-reduce and reduce-scatter share: their checks, their inner loop, and packets."""
 
 import torch
 import triton
@@ -7,9 +7,11 @@ import triton.language as tl
 from symfuse.comms.arguments import check_tensor
 from symfuse.comms.plan import Parts, Schedule, packet_programs, packet_schedule, packet_tiling
 from symfuse.comms.routes import (
+    DEPTH,
     Piece,
     count_of,
     counts_of,
+    covering,
     first_start,
     load_tiles,
     places_of,
@@ -17,10 +19,10 @@ from symfuse.comms.routes import (
     tile_index,
 )
 from symfuse.runtime.call import Call
-from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.reduce import reduce_blocks
 
 _OPS = ("sum", "avg", "min", "max")
 _DTYPES = (
@@ -36,35 +38,6 @@ def check_reduction(call: Call, x: torch.Tensor, op: str) -> None:
 
 
 @triton.jit
-def average(total: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    if total.dtype.is_int():
-        total = (total // COUNT).to(total.dtype)
-    elif COUNT & (COUNT - 1) == 0:
-        total = total * (1.0 / COUNT)
-    elif total.dtype == tl.float32:
-        total = tl.div_rn(total, COUNT)  # `/` is approximate in fp32.
-    else:
-        total = total / COUNT
-    return total
-
-
-@triton.jit
-def reduce_tiles(tiles: tl.tuple, OP: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    total = widen(tiles[0])
-    for rank in tl.static_range(1, len(tiles)):
-        tile = widen(tiles[rank])
-        if OP == "min":
-            total = tl.where((tile < total) | (tile != tile), tile, total)
-        elif OP == "max":
-            total = tl.where((tile > total) | (tile != tile), tile, total)
-        else:
-            total += tile
-    if OP == "avg":
-        total = average(total, len(tiles))
-    return narrow(total, tiles[0].dtype, ARCH)
-
-
-@triton.jit
 def reduce_into(
     link: Link,
     sources: tl.tuple,
@@ -76,14 +49,11 @@ def reduce_into(
     """Reduce this rank's part of the piece over `sources`, and write it to all `targets`."""
     if healthy(link):
         count = count_of(piece, link.frame.rank) * TILING.width
-        # Eight loads in flight per thread, to keep its share of memory busy.
-        TILE: tl.constexpr = TILING.tile * (
-            4 if len(sources) <= 2 else 2 if len(sources) <= 4 else 1
-        )
+        TILE: tl.constexpr = TILING.tile * (DEPTH // covering(len(sources)))
         for done in range(0, count, TILE):
             index = done + tl.arange(0, TILE)
             tiles = [tl.load(source + index, index < count) for source in sources]
-            total = reduce_tiles(tiles, OP, link.frame.arch)
+            total = reduce_blocks(tiles, OP, link.frame.arch)
             for rank in tl.static_range(len(targets)):
                 tl.store(targets[rank] + index, total, index < count)
 
@@ -101,12 +71,13 @@ def _reduce_packets_kernel(
 ) -> None:
     link = begin(frame)
     index = tile_index(TILING)
-    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+    for start in tl.range(
+        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
+    ):
         piece = Piece(parts, start, schedule.piece)
         sent, own = counts_of(piece, TILING.width), count_of(piece, frame.rank) * TILING.width
         tiles = load_tiles(places_of(x, piece, TILING.width), sent, index, SAME)
-        link, tiles = exchange_packets(link, tiles, sent, [own for _ in sent])
-        total = reduce_tiles(tiles, OP, frame.arch)
+        link, total = exchange_packets(link, tiles, sent, [own for _ in sent], OP)
         tl.store(out + start * TILING.width + index, total, (index < own) & healthy(link))
     finish(link)
 

@@ -14,11 +14,11 @@ from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.link import Link, healthy, pick
 
-_DEPTH = tl.constexpr(8)  # Accesses in flight per thread, to keep its share of memory busy.
+DEPTH = tl.constexpr(16)  # Accesses in flight per thread, to keep its share of memory busy.
 
 
 @triton.constexpr_function
-def _covering(count: int) -> int:
+def covering(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
@@ -110,11 +110,11 @@ def copy_each(
     """
     STEP: tl.constexpr = TILING.tile // sources.shape[0]
     sources, targets, counts = sources[:, None], targets[:, None], counts[:, None] * TILING.width
-    for done in range(0, size.to(tl.int32) * TILING.width, _DEPTH * STEP):
+    for done in range(0, size.to(tl.int32) * TILING.width, DEPTH * STEP):
         index, tiles = done + tl.arange(0, STEP)[None, :], ()
-        for i in tl.static_range(_DEPTH):
+        for i in tl.static_range(DEPTH):
             tiles += (tl.load(sources + index + i * STEP, index + i * STEP < counts),)
-        for i in tl.static_range(_DEPTH):
+        for i in tl.static_range(DEPTH):
             tl.store(targets + index + i * STEP, tiles[i], index + i * STEP < counts)
 
 
@@ -122,7 +122,7 @@ def copy_each(
 def ranks_from(link: Link, FIRST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A vector of the ranks, going round from `FIRST` past this one, and which entries count."""
     WORLD: tl.constexpr = len(link.frame.heaps)
-    steps = FIRST + tl.arange(0, _covering(WORLD - FIRST))
+    steps = FIRST + tl.arange(0, covering(WORLD - FIRST))
     return (link.frame.rank.to(tl.int32) + steps) % WORLD, steps < WORLD
 
 

@@ -40,11 +40,13 @@ def _all_gather_quant_kernel(
     scale = load_given(given)
     if PUSH:
         link = barrier(link)  # Every peer's out is free.
-    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+    for start in tl.range(
+        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
+    ):
         piece = Piece(shards, start, schedule.piece)
         row, count = offset_of(piece, frame.rank), count_of(piece, frame.rank)
         if healthy(link):
-            for first in range(0, count, ROWS.per_tile):
+            for first in tl.range(0, count, ROWS.per_tile, disable_licm=True):
                 tile = Tile(first, count, piece.size)
                 rows = widen(load_rows(x + start * ROWS.width, tile, ROWS))
                 blocks = quantize_tile(rows, scale, ROWS.width, FORMAT, frame.arch)

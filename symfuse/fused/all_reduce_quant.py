@@ -12,7 +12,6 @@ from symfuse.comms import all_reduce as exact
 from symfuse.comms.arguments import Output, check_tensor, dense, shard_sizes
 from symfuse.comms.cost import choose, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule
-from symfuse.comms.reduction import reduce_tiles
 from symfuse.comms.routes import Piece, count_of, first_start, offset_of, stride
 from symfuse.fused.outputs import describe, resolve_quant
 from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
@@ -25,6 +24,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.kernels import Pointer
 
 _CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
@@ -44,13 +44,15 @@ def _all_reduce_quant_kernel(
 ) -> None:
     WORLD: tl.constexpr = len(frame.heaps)
     link = begin(frame)
-    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+    for start in tl.range(
+        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
+    ):
         piece = Piece(shards, start, schedule.piece)
         if healthy(link):
             for step in range(WORLD):
                 owner = (frame.rank + step) % WORLD  # Ranks start at different peers.
                 row, count = offset_of(piece, owner), count_of(piece, owner)
-                for first in range(0, count, ROWS.per_tile):
+                for first in tl.range(0, count, ROWS.per_tile, disable_licm=True):
                     tile = Tile(first, count, piece.size)
                     term = widen(load_rows(x + row * ROWS.width, tile, ROWS))
                     blocks = quantize_tile(term, 1.0, ROWS.width, FORMAT, frame.arch)
@@ -58,12 +60,12 @@ def _all_reduce_quant_kernel(
         link = barrier(link)
         if healthy(link):
             own = count_of(piece, frame.rank)
-            for first in range(0, own, ROWS.per_tile):
+            for first in tl.range(0, own, ROWS.per_tile, disable_licm=True):
                 tile = Tile(first, own, piece.size)
                 terms = ()
                 for rank in tl.static_range(WORLD):
                     terms += (dequantize_tile(read_planes(link, rank, planes, tile), 1.0, FORMAT),)
-                total = reduce_tiles(terms, OP, frame.arch)
+                total = reduce_blocks(terms, OP, frame.arch)
                 blocks = quantize_tile(total, 1.0, ROWS.width, FORMAT, frame.arch)
                 for rank in tl.static_range(WORLD):
                     mail_planes(link, rank, planes, tile, blocks)
@@ -71,7 +73,7 @@ def _all_reduce_quant_kernel(
         if healthy(link):
             for owner in range(WORLD):
                 row, count = offset_of(piece, owner), count_of(piece, owner)
-                for first in range(0, count, ROWS.per_tile):
+                for first in tl.range(0, count, ROWS.per_tile, disable_licm=True):
                     tile = Tile(first, count, piece.size)
                     total = dequantize_tile(read_planes(link, owner, planes, tile), 1.0, FORMAT)
                     total = narrow(total, out.dtype.element_ty, frame.arch)

@@ -11,7 +11,7 @@ import triton.language as tl
 from symfuse.comms.arguments import dense, heap_offset, shard_sizes
 from symfuse.comms.cost import Cost, choose, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule, packet_programs
-from symfuse.comms.reduction import reduce_into, reduce_tiles
+from symfuse.comms.reduction import reduce_into
 from symfuse.comms.routes import (
     Piece,
     count_of,
@@ -34,6 +34,7 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_packets
 from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div
 
 
@@ -46,15 +47,17 @@ def _one_shot_kernel(
     # 8 bytes an access, which is a pair of packets: threads send just what they load.
     VECTOR: tl.constexpr = 8 // ROWS.itemsize
     column = tl.max_contiguous(tl.arange(0, ROWS.block), VECTOR)
-    for row in range(tl.program_id(0), tl.maximum(count, 1), tl.num_programs(0)):
+    for row in tl.range(
+        tl.program_id(0), tl.maximum(count, 1), tl.num_programs(0), disable_licm=True
+    ):
         exists = (row < count).to(tl.int32)
         width, tile = exists * ROWS.width, Tile(tl.zeros_like(exists), exists, exists)
         own = tl.load(x + row * ROWS.width + column, column < width, 0)
         inputs = load_norm_inputs(norm, row, tile)
         widths = [width for _ in frame.heaps]
-        link, terms = exchange_packets(link, [own for _ in widths], widths, widths)
+        link, total = exchange_packets(link, [own for _ in widths], widths, widths, "sum")
+        total = total[None, :]
         if healthy(link):
-            total = reduce_tiles(terms, "sum", frame.arch)[None, :]
             store_planes(
                 planes, row, tile, add_norm_quantize(total, inputs, norm, row, tile, frame.arch)
             )
@@ -75,7 +78,9 @@ def _two_shot_kernel(
     link = begin(frame)
     if PULL:
         link = barrier(link)  # Every peer's x is ready.
-    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+    for start in tl.range(
+        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
+    ):
         piece = Piece(shards, start, schedule.piece)
         if not PULL:
             link = scatter(link, x, piece, ROWS.tiling)
@@ -88,7 +93,7 @@ def _two_shot_kernel(
         if healthy(link):
             for owner in range(len(frame.heaps)):
                 row, count = offset_of(piece, owner), count_of(piece, owner)
-                for first in range(0, count, ROWS.per_tile):
+                for first in tl.range(0, count, ROWS.per_tile, disable_licm=True):
                     tile = Tile(first, count, piece.size)
                     inputs = load_norm_inputs(norm, row, tile)
                     total = load_rows(inbox(link, owner, x.dtype.element_ty), tile, ROWS)
@@ -160,7 +165,7 @@ def all_reduce_rmsnorm(
                 *(x, job.norm, job.planes.matrices(), count),
                 agreed=agreed,
                 results=job.results,
-                threads=rows.block // 16,
+                threads=min(rows.block // 16, THREADS),
             )
         else:
             shards, pull = Parts.adjacent(shard_sizes(count, world)), algorithm == "direct"

@@ -13,7 +13,7 @@ from symfuse.fused.outputs import OutLike, Planes, check_disjoint, describe, res
 from symfuse.fused.quant.codec import load_given, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike
 from symfuse.fused.rows import FLOATS, Rows, rows_of
-from symfuse.fused.tiles import Tile, load_rows, store_rows
+from symfuse.fused.tiles import Tile, columns, load_rows, store_rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.floats import narrow, widen
 
@@ -53,21 +53,29 @@ def _sum_pairwise(tile: tl.tensor) -> tl.tensor:
     """
     for _ in tl.static_range(15):
         if tile.shape[1] > 1:
-            tile = tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)), axis=2)
+            tile = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2))
+            if tile.shape[1] > 16:
+                tile = tl.sum(tile, axis=2)
+            else:  # The last terms are in different warps. This moves them once, not per level.
+                tile = tl.split(tile)[0] + tl.split(tile)[1]
     return tile
+
+
+@triton.jit
+def _load_weight(norm: Norm) -> tl.tensor:
+    column = columns(norm.rows)
+    return tl.load(norm.weight + column, column < norm.rows.width, 0)
 
 
 @triton.jit
 def load_norm_inputs(norm: Norm, piece_row: tl.tensor, tile: Tile) -> tl.tuple:
     """What `add_norm_quantize` reads. Loading it early hides its latency behind the sum's."""
     ROWS: tl.constexpr = norm.rows
-    column = tl.arange(0, ROWS.block)[None, :]
-    weight = tl.load(norm.weight + column, column < ROWS.width, 0)
     if norm.residual is None:
         residual = tl.zeros((ROWS.per_tile, ROWS.block), tl.float32)
     else:
         residual = load_rows(norm.residual + piece_row * ROWS.width, tile, ROWS)
-    return weight, residual, load_given(norm.given_scale)
+    return _load_weight(norm), residual, load_given(norm.given_scale)
 
 
 @triton.jit
@@ -87,6 +95,8 @@ def add_norm_quantize(
 
     h = widen(hidden)
     rms = tl.sqrt_rn(tl.div_rn(_sum_pairwise(h * h), ROWS.width) + norm.eps)
+    if ROWS.block > 8192:
+        weight = _load_weight(norm)  # No registers to hold it earlier. The first load is dropped.
     y = narrow(h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset), total.dtype, ARCH)
 
     if norm.form is None:

@@ -11,7 +11,6 @@ import triton.language as tl
 from symfuse.comms.arguments import dense, heap_offset, shard_sizes
 from symfuse.comms.cost import Cost, choose, scatter_cost, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule
-from symfuse.comms.reduction import reduce_tiles
 from symfuse.comms.routes import (
     Piece,
     count_of,
@@ -30,6 +29,7 @@ from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.device.reduce import reduce_blocks
 
 
 @triton.jit
@@ -47,17 +47,21 @@ def _reduce_scatter_rmsnorm_kernel(
     link = begin(frame)
     if ROUTE.pull:
         link = barrier(link)  # Every peer's x is ready, and its out is free.
-    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
+    for start in tl.range(
+        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
+    ):
         piece = Piece(shards, start, schedule.piece)
         row, count = offset_of(piece, frame.rank), count_of(piece, frame.rank)
         if not ROUTE.pull:
             link = scatter(link, x, piece, ROWS.tiling)
         if healthy(link):
             sources = sources_for(link, x, row * ROWS.width, ROUTE.pull)
-            for first in range(0, count, ROWS.per_tile):
+            for first in tl.range(0, count, ROWS.per_tile, disable_licm=True):
                 tile = Tile(first, count, piece.size)
                 inputs = load_norm_inputs(norm, start, tile)
-                total = reduce_tiles([load_rows(s, tile, ROWS) for s in sources], "sum", frame.arch)
+                total = reduce_blocks(
+                    [load_rows(s, tile, ROWS) for s in sources], "sum", frame.arch
+                )
                 blocks = add_norm_quantize(total, inputs, norm, start, tile, frame.arch)
                 if GATHER:
                     publish_planes(link, planes, row, tile, blocks, ROUTE.push)

@@ -17,7 +17,7 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 MAX_HIDDEN = 32768
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_TILE = 8192  # Elements: 16 per thread, so that a thread's one-byte values make a 16-byte store.
+_TILE = 8192  # Elements. Short rows go several to a tile, to keep enough loads in flight.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from symfuse.fused.rows import Matrix
 from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.link import Link, healthy
 
+_RUN = tl.constexpr(8)
+
 
 class Tile(NamedTuple):
     """Up to a tile of rows from `first` on, in a piece of `size` rows of which `count` exist."""
@@ -24,10 +26,16 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def columns(ROWS: tl.constexpr) -> tl.tensor:
+    # Threads then hold the same columns of 16-bit and 8-bit rows, and none passes shared memory.
+    return tl.max_contiguous(tl.arange(0, ROWS.block), _RUN)[None, :]
+
+
+@triton.jit
 def _grid(tile: Tile, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each element's row in the piece, its column, and whether it exists."""
     row = tile.first + tl.arange(0, ROWS.per_tile)[:, None]
-    column = tl.arange(0, ROWS.block)[None, :]
+    column = columns(ROWS)
     return row, column, (row < tile.count) & (column < ROWS.width)
 
 

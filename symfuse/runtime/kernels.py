@@ -12,12 +12,14 @@ out to be 1 or a multiple of 16. Here an argument's kind alone picks the variant
 """
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 import triton
 import triton.language as tl
@@ -27,7 +29,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.interpreter import interpret
 
-THREADS = 512
+THREADS = 256
 """Threads per program, unless a launch says otherwise."""
 
 TRITON_TYPES = {
@@ -165,4 +167,16 @@ def build(
     if arch.backend == "cuda":
         # Left to itself, ptxas spills to make room for more programs than a grid ever has.
         options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.dependent_launch}
-    return triton.compile(source, GPUTarget(arch.backend, chip, arch.warp_size), options)
+    with _compile_lock(f"{source.hash()}{options}"):
+        return triton.compile(source, GPUTarget(arch.backend, chip, arch.warp_size), options)
+
+
+@contextmanager
+def _compile_lock(key: str) -> Iterator[None]:
+    """Let one rank compile a variant while the others wait for it to reach Triton's cache."""
+    folder = Path(triton.knobs.cache.dir, "symfuse-locks")
+    with ExitStack() as held:
+        with suppress(OSError, filelock.Timeout):  # Without the lock, work is only repeated.
+            name = hashlib.sha256(key.encode()).hexdigest()
+            held.enter_context(filelock.FileLock(folder / name, timeout=60))
+        yield

@@ -7,10 +7,7 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.quant.elements import decode, decode_e8m0, encode, encode_e8m0
-from symfuse.fused.quant.formats import E4M3FN
 from symfuse.runtime.device.floats import divide
-
-_E4M3FN = tl.constexpr(E4M3FN)
 
 
 @triton.jit
@@ -35,7 +32,9 @@ def _find_scales(
     amax = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2)
     scales = tl.div_rn(amax.to(tl.float32, bitcast=True), FORMAT.element.largest)
     if FORMAT.scaling == "e4m3":
-        scales = encode(tl.where(amax < 0x7F800000, scales * given, float("nan")), _E4M3FN, ARCH)
+        scales = encode(
+            tl.where(amax < 0x7F800000, scales * given, float("nan")), FORMAT.e4m3, ARCH
+        )
     else:
         scales = tl.where(scales < FORMAT.least_scale, FORMAT.least_scale, scales)
         if FORMAT.scaling != "fp32":
@@ -47,7 +46,7 @@ def _find_scales(
 def _steps(scales: tl.tensor, given: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """What a quantised 1.0 stands for in each group."""
     if FORMAT.scaling == "e4m3":
-        scales = tl.div_rn(decode(scales, _E4M3FN), given)
+        scales = tl.div_rn(decode(scales, FORMAT.e4m3), given)
     elif FORMAT.scaling != "fp32":
         scales = decode_e8m0(scales.to(tl.int32))
     return scales[:, :, None]

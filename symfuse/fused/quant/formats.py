@@ -3,7 +3,7 @@
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 
@@ -48,6 +48,8 @@ class Format:
     group: int = 0
     """Elements that share a scale. Zero is the whole row."""
     layout: str = "row_major"
+    e4m3: ClassVar[Element] = E4M3FN
+    """The type of "e4m3" scales."""
 
     @property
     def least_scale(self) -> float:

@@ -12,6 +12,7 @@ import triton.language as tl
 from symfuse.runtime import layout
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.link import Link, healthy, lane_of, pick, pointer_at
+from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.signals import (
     WAITING,
     end_wait,
@@ -27,15 +28,19 @@ from symfuse.runtime.device.words import from_words, to_words
 
 @triton.jit
 def exchange_packets(
-    link: Link, blocks: tl.tuple, send_counts: tl.tuple, receive_counts: tl.tuple
-) -> tuple[Link, tl.tuple]:
+    link: Link,
+    blocks: tl.tuple,
+    send_counts: tl.tuple,
+    receive_counts: tl.tuple,
+    OP: tl.constexpr = None,
+) -> tuple[Link, tl.tuple | tl.tensor]:
     """Send `blocks[p]` to each rank `p`, and return the block that each rank sent to this one.
 
     Only the first `send_counts[p]` elements travel, and `receive_counts[p]` must be what rank
-    `p` sends. Blocks are 1-D, and hold from 8 bytes per thread up to 16 KiB.
+    `p` sends. Blocks are 1-D, and hold from 8 bytes per thread up to 16 KiB. With `OP`, the result
+    is their reduction, which takes far fewer registers than the blocks themselves.
     """
     frame = link.frame
-    WORLD: tl.constexpr = len(frame.heaps)
     DTYPE: tl.constexpr = blocks[0].dtype
     words = [to_words(block) for block in blocks]
     COUNT: tl.constexpr = words[0].shape[0]
@@ -43,11 +48,14 @@ def exchange_packets(
     tl.static_assert(COUNT >= 2 * frame.program.threads, "a packet block needs 8 bytes per thread")
     tl.static_assert(COUNT <= layout.PACKET_SLOT_WORDS, "a packet block holds at most 16 KiB")
 
-    if link.tag == layout.LAST_TAG:
-        link = _restart_tags(link)
+    nothing = tl.zeros(blocks[0].shape, DTYPE)
+    if OP is None:
+        result = [nothing for _ in blocks]
+    else:
+        result = nothing
     if healthy(link):
         link = Link(frame, link.epoch, link.tag + 1, link.verdict, link.state)
-        for peer in tl.static_range(WORLD):
+        for peer in tl.static_range(len(blocks)):
             packets = (link.tag.to(tl.int64) << 32) | words[peer].to(tl.int64)
             slot = _slot(link, frame.signals[peer], link.tag, frame.rank)
             store_packets(slot, packets, _pairs(link, peer, send_counts, DTYPE), frame.arch)
@@ -56,15 +64,17 @@ def exchange_packets(
         own, wait = pick(words, frame.rank), start_wait()
         while is_waiting(wait):
             verdicts = read_signals(link, "relaxed")
-            words, missing = _collect(link, COUNT, receive_counts, DTYPE)
+            received, missing = _collect(link, own, receive_counts, DTYPE)
+            if OP is None:
+                result = received
+            else:
+                result = reduce_blocks(received, OP, frame.arch)
             wait = keep_waiting(link, wait, tl.maximum(verdicts, missing))
         tl.debug_barrier()  # Every thread has its packets before the next signal frees them.
         link = end_wait(link, wait)
-        received = ()
-        for peer in tl.static_range(WORLD):
-            received += (tl.where(frame.rank == peer, own, words[peer]),)
-        words = received
-    return link, [from_words(block, DTYPE) for block in words]
+    if link.tag == layout.LAST_TAG:
+        link = _restart_tags(link)
+    return link, result
 
 
 @triton.jit
@@ -82,10 +92,11 @@ def _pairs(link: Link, PEER: tl.constexpr, counts: tl.tuple, DTYPE: tl.constexpr
 
 @triton.jit
 def _collect(
-    link: Link, COUNT: tl.constexpr, counts: tl.tuple, DTYPE: tl.constexpr
+    link: Link, own: tl.tensor, counts: tl.tuple, DTYPE: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     """One look at every peer's packets: their payload, and a verdict for each thread."""
     frame = link.frame
+    COUNT: tl.constexpr = own.shape[0]
     index = tl.arange(0, COUNT)
     missing = tl.zeros((COUNT,), tl.int32)
     received = ()
@@ -95,7 +106,7 @@ def _collect(
         missing = tl.where(
             due & ((packets >> 32).to(tl.uint32) != link.tag), WAITING + peer, missing
         )
-        received += (packets.to(tl.uint32),)
+        received += (from_words(tl.where(frame.rank == peer, own, packets.to(tl.uint32)), DTYPE),)
     by_thread = tl.reshape(
         missing, (COUNT // (2 * frame.program.threads), frame.program.threads, 2)
     )
@@ -108,7 +119,9 @@ def _restart_tags(link: Link) -> Link:
     frame = link.frame
     link = barrier(link)  # No peer is still writing here.
     buffers = _slot(link, frame.signal, 0, 0)
-    for start in range(0, 2 * len(frame.heaps) * layout.PACKET_SLOT_WORDS, 2048):
-        tl.store(buffers + start + tl.arange(0, 2048), 0)
+    STEP: tl.constexpr = 2 * frame.program.threads
+    size = tl.where(healthy(link), 2 * len(frame.heaps) * layout.PACKET_SLOT_WORDS, 0)
+    for start in range(0, size, STEP):
+        tl.store(buffers + start + tl.arange(0, STEP), 0)
     link = barrier(link)  # No peer writes here before the wipe is done.
     return Link(frame, link.epoch, tl.zeros_like(link.tag), link.verdict, link.state)

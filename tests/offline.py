@@ -1,0 +1,78 @@
+"""Compiling the kernels of real calls for any architecture, with no GPU and no peers."""
+
+import mmap
+import re
+import subprocess
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import triton
+
+import symfuse
+from symfuse.runtime import kernels
+from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.board import Board, board_bytes
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.heap import Heap
+from symfuse.runtime.memory.cpu import HostRegion
+
+
+@dataclass
+class Built:
+    kernel: object
+
+    @property
+    def assembly(self):
+        """PTX or AMDGCN."""
+        return self.kernel.asm.get("ptx") or self.kernel.asm["amdgcn"]
+
+    def cuobjdump(self, option):
+        cubin = self.kernel.metadata_group[f"{self.kernel.name}.cubin"]
+        tool = triton.knobs.nvidia.cuobjdump.path
+        return subprocess.run([tool, option, cubin], capture_output=True, text=True).stdout
+
+    @property
+    def spilled(self):
+        """Bytes of stack or scratch memory per thread."""
+        if "ptx" in self.kernel.asm:
+            return int(re.search(r"STACK:(\d+)", self.cuobjdump("-res-usage"))[1])
+        return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", self.assembly)[1])
+
+
+@contextmanager
+def offline_context(arch_name, world_size, slot_bytes=256 << 10):
+    """Rank 0 of a world on that architecture, and the list of kernels that its calls build."""
+    arch, built, heap = ARCHITECTURES[arch_name], [], HostRegion(256 << 20)
+    fabric = Fabric(
+        world_size=world_size,
+        arch=arch,
+        programs=16,
+        slot_bytes=slot_bytes,
+        ranks_per_gpu=1,
+        hardware=arch_name,
+        choices={},
+        rank=0,
+        device=torch.device("cpu"),
+        timeout_ns=1,
+        provider=None,
+        heap=Heap(heap, 256 << 20),
+        signal_region=None,
+        board=Board(mmap.mmap(-1, board_bytes(world_size)), 0, world_size, 1),
+        heaps=kernels.Ints([heap.address] * world_size),
+        signals=kernels.Ints([0] * world_size),
+        board_address=0,
+        mappings=ExitStack(),
+    )
+
+    def build(kernel, programs, args, constants, *, device, arch, threads=kernels.THREADS):
+        built.append(Built(kernels.build(kernel, args, constants, arch, threads)))
+
+    with (
+        mock.patch("symfuse.runtime.context.connect", return_value=fabric),
+        mock.patch("symfuse.fused.quantize.arch_of", return_value=arch),
+        mock.patch.object(kernels, "launch", build),
+    ):
+        yield symfuse.Context(dist.ProcessGroup(dist.HashStore(), 0, world_size)), built
