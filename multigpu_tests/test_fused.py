@@ -126,17 +126,17 @@ def test_a_scale_layout_spans_the_rows_of_all_ranks(ctx, fmt):
 @pytest.mark.parametrize(
     ("norm", "hidden", "dtype", "fmt"),
     [
-        on(2, "gather", 1, torch.float32, PER_TOKEN),
+        on(1, "gather", 1, torch.float32, PER_TOKEN),
         on(3, "all_reduce", 1, torch.bfloat16, None),
         on(4, "scatter", 1001, torch.float16, Format("fp8_per_group")),
-        on(2, "all_reduce", 1001, torch.float32, None),
+        on(1, "all_reduce", 1001, torch.float32, None),
         on((3, 6), "gather", 2880, torch.bfloat16, Format("mxfp4")),
         on(3, "all_reduce", 2880, torch.float16, PER_TOKEN),
         on((2, 4, 8), "gather", 7168, torch.bfloat16, PER_TOKEN),
         on((2, 4, 8), "all_reduce", 7168, torch.bfloat16, STATIC),
         on(8, "scatter", 7168, torch.float32, None),
         on(2, "gather", 32768, torch.bfloat16, None),
-        on(2, "all_reduce", 32768, torch.float16, PER_TOKEN),
+        on(4, "all_reduce", 32768, torch.float16, PER_TOKEN),
     ],
     ids=str,
 )

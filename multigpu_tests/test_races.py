@@ -31,8 +31,7 @@ def run_out_of_step(ctx, calls):
 
 
 @pytest.mark.parametrize("count", [on(2, 20), on(3, 16), on(4, 10), on(8, 4)])
-def test_any_call_may_follow_any_other(ctx, new_context, count):
-    ctx = new_context(programs=4 if ctx.device.type == "cuda" else 2)
+def test_any_call_may_follow_any_other(ctx, count):
     shared = random.Random(ctx.world_size)
     calls = []
     for seed in range(count * repeats(ctx)):

@@ -20,7 +20,7 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
     # A division by 3 is the one that has to round, and a sum of 3 the first to depend on order.
     [on(3, dtype, "avg") for dtype in FLOATS + INTEGERS]
     + [on(4, dtype, "sum") for dtype in FLOATS + INTEGERS]
-    + [on(2, dtype, ("min", "max")[index % 2]) for index, dtype in enumerate(INTEGERS)],
+    + [on(8, dtype, ("min", "max")[index % 2]) for index, dtype in enumerate(INTEGERS)],
     ids=str,
 )
 def test_operators_and_dtypes(ctx, dtype, op):
