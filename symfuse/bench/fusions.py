@@ -159,4 +159,5 @@ class Dequantize(Rowwise):
         return Trial(inputs, lambda out: count_wrong(out, exact, None, torch.float32))
 
     def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
-        return functools.partial(symfuse.dequantize, *self.out(slot), self.format)
+        values, scales = self.out(slot)
+        return functools.partial(symfuse.dequantize, values, scales, self.format)

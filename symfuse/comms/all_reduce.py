@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import Output, dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, packets_cost, two_shot_cost
+from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
 from symfuse.comms.plan import (
     Parts,
     Route,
@@ -81,7 +81,7 @@ def all_reduce(
             "packets": packets_cost(fabric, x.nbytes, x.nbytes * (world - 1)),
             "direct": two_shot_cost(direct, half, half)
             if direct != Route()
-            else "neither x nor out is a heap tensor",
+            else off_heap("x or out"),
             "streamed": two_shot_cost(Route(), half, half),
         }
         algorithm = choose(call, algorithm, x.nbytes, costs)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import Output, check_tensor, dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, packets_cost, two_shot_cost
+from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
 from symfuse.comms.move import Move, launch_move, words_of
 from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.routes import (
@@ -111,7 +111,7 @@ def broadcast(
             "packets": packets_cost(call.fabric, nbytes, nbytes * (world - 1)),
             "direct": two_shot_cost(Route(pull=True, push=True), 0, nbytes)
             if heap_offset(call, data) is not None
-            else "x is not a heap tensor",
+            else off_heap("x"),
             "streamed": two_shot_cost(Route(), 0, nbytes),
         }
         algorithm = choose(call, algorithm, nbytes, costs)

@@ -48,6 +48,11 @@ def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -
     return Cost(2 + 2 * route.pull, 2, scattered_bytes + gathered_bytes, staged)
 
 
+def off_heap(name: str) -> str:
+    """Why the direct algorithm cannot serve."""
+    return f"{name} must be a heap tensor, contiguous and 16-byte aligned"
+
+
 def choose(call: Call, forced: str | None, nbytes: int, costs: dict[str, Cost | str]) -> str:
     """The forced, tuned or cheapest algorithm. A string in `costs` says why one cannot serve."""
     fabric = call.fabric

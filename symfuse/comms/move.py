@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import heap_offset
-from symfuse.comms.cost import Cost, packets_cost
+from symfuse.comms.cost import Cost, off_heap, packets_cost
 from symfuse.comms.plan import (
     Parts,
     Schedule,
@@ -145,7 +145,7 @@ def move_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | 
     sent = longest * (fabric.world_size - 1)
     return {
         "packets": packets_cost(fabric, longest, sent),
-        "direct": Cost(2, 2, sent) if on_heap else "out is not a heap tensor",
+        "direct": Cost(2, 2, sent) if on_heap else off_heap("out"),
         "streamed": Cost(1, 1, sent, sent),
     }
 

@@ -16,7 +16,7 @@ from symfuse.comms.arguments import (
     shard_sizes,
     split_sizes,
 )
-from symfuse.comms.cost import Cost, choose, packets_cost, scatter_cost
+from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, scatter_cost
 from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import Piece, first_start, offset_of, scatter, sources_for, stride
@@ -88,9 +88,7 @@ def reduce_scatter(
         sent = longest * (world - 1)
         costs: dict[str, Cost | str] = {
             "packets": packets_cost(fabric, longest, sent),
-            "direct": scatter_cost(Route(pull=True), sent)
-            if x_at is not None
-            else "x is not a heap tensor",
+            "direct": scatter_cost(Route(pull=True), sent) if x_at is not None else off_heap("x"),
             "streamed": scatter_cost(Route(), sent),
         }
         agreed["algorithm"] = algorithm = choose(call, algorithm, x.nbytes, costs)

@@ -60,7 +60,7 @@ def tile_index(TILING: tl.constexpr) -> tl.tensor:
 @triton.jit
 def counts_of(piece: Piece, WIDTH: tl.constexpr) -> tl.tuple:
     """The elements of this piece in each part."""
-    counts = ()
+    counts: tl.tuple = ()
     for rank in tl.static_range(len(piece.parts.counts)):
         counts += (count_of(piece, rank) * WIDTH,)
     return counts
@@ -69,7 +69,7 @@ def counts_of(piece: Piece, WIDTH: tl.constexpr) -> tl.tuple:
 @triton.jit
 def places_of(tensor: tl.tensor, piece: Piece, WIDTH: tl.constexpr) -> tl.tuple:
     """Where this piece starts in each part of `tensor`."""
-    places = ()
+    places: tl.tuple = ()
     for rank in tl.static_range(len(piece.parts.counts)):
         places += (tensor + offset_of(piece, rank) * WIDTH,)
     return places
@@ -80,6 +80,7 @@ def load_tiles(
     sources: tl.tuple, counts: tl.tuple, index: tl.tensor, SAME: tl.constexpr
 ) -> tl.tuple:
     """A tile from each source. `SAME` says that all are the same, so one load serves."""
+    tiles: tl.tuple = ()
     if SAME:
         count = counts[0]
         for rank in tl.static_range(1, len(counts)):
@@ -87,7 +88,6 @@ def load_tiles(
         tile = tl.load(sources[0] + index, index < count)
         tiles = [tile for _ in sources]
     else:
-        tiles = ()
         for rank in tl.static_range(len(sources)):
             tiles += (tl.load(sources[rank] + index, index < counts[rank]),)
     return tiles
@@ -111,7 +111,8 @@ def copy_each(
     STEP: tl.constexpr = TILING.tile // sources.shape[0]
     sources, targets, counts = sources[:, None], targets[:, None], counts[:, None] * TILING.width
     for done in range(0, size.to(tl.int32) * TILING.width, DEPTH * STEP):
-        index, tiles = done + tl.arange(0, STEP)[None, :], ()
+        index = done + tl.arange(0, STEP)[None, :]
+        tiles: tl.tuple = ()
         for i in tl.static_range(DEPTH):
             tiles += (tl.load(sources + index + i * STEP, index + i * STEP < counts),)
         for i in tl.static_range(DEPTH):
@@ -153,7 +154,7 @@ def target_on(
 
 @triton.jit
 def sources_for(link: Link, x: tl.tensor, at: tl.tensor, PULL: tl.constexpr) -> tl.tuple:
-    sources = ()
+    sources: tl.tuple = ()
     for rank in tl.static_range(len(link.frame.heaps)):
         sources += (source_on(link, rank, x, at, PULL),)
     return sources
@@ -161,7 +162,7 @@ def sources_for(link: Link, x: tl.tensor, at: tl.tensor, PULL: tl.constexpr) -> 
 
 @triton.jit
 def targets_for(link: Link, out: tl.tensor, at: tl.tensor, PUSH: tl.constexpr) -> tl.tuple:
-    targets = ()
+    targets: tl.tuple = ()
     for rank in tl.static_range(len(link.frame.heaps)):
         targets += (target_on(link, rank, out, at, PUSH),)
     return targets

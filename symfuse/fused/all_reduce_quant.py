@@ -62,7 +62,7 @@ def _all_reduce_quant_kernel(
             own = count_of(piece, frame.rank)
             for first in tl.range(0, own, ROWS.per_tile, disable_licm=True):
                 tile = Tile(first, own, piece.size)
-                terms = ()
+                terms: tl.tuple = ()
                 for rank in tl.static_range(WORLD):
                     terms += (dequantize_tile(read_planes(link, rank, planes, tile), 1.0, FORMAT),)
                 total = reduce_blocks(terms, OP, frame.arch)

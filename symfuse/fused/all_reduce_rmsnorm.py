@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, two_shot_cost
+from symfuse.comms.cost import Cost, choose, off_heap, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule, packet_programs
 from symfuse.comms.reduction import reduce_into
 from symfuse.comms.routes import (
@@ -85,7 +85,7 @@ def _two_shot_kernel(
         if not PULL:
             link = scatter(link, x, piece, ROWS.tiling)
         sources = sources_for(link, x, offset_of(piece, frame.rank) * ROWS.width, PULL)
-        outboxes = ()
+        outboxes: tl.tuple = ()
         for rank in tl.static_range(len(frame.heaps)):
             outboxes += (outbox(link, rank, x.dtype.element_ty),)
         reduce_into(link, sources, outboxes, piece, "sum", ROWS.tiling)
@@ -138,7 +138,7 @@ def all_reduce_rmsnorm(
             "packets": _one_shot_cost(fabric, count, row_bytes),
             "direct": two_shot_cost(Route(pull=True), half, half)
             if x_at is not None
-            else "x is not a heap tensor",
+            else off_heap("x"),
             "streamed": two_shot_cost(Route(), half, half),
         }
         algorithm = choose(call, algorithm, x.nbytes, costs)

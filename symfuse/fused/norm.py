@@ -87,7 +87,7 @@ def add_norm_quantize(
     tile: Tile,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """Store the new residual, and return the planes of the result. It rounds as unfused code does."""
+    """Store the new residual, and return the result's planes. It rounds as unfused code does."""
     ROWS: tl.constexpr = norm.rows
     weight, residual, given_scale = inputs
     hidden = narrow(widen(total) + widen(residual), total.dtype, ARCH)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, scatter_cost, two_shot_cost
+from symfuse.comms.cost import Cost, choose, off_heap, scatter_cost, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule
 from symfuse.comms.routes import (
     Piece,
@@ -136,7 +136,7 @@ def reduce_scatter_rmsnorm(
         costs: dict[str, Cost | str] = {
             "direct": _cost(direct, gather, *traffic)
             if direct != Route()
-            else "neither x nor a gathered out is a heap tensor",
+            else off_heap("x or a gathered out"),
             "streamed": _cost(Route(), gather, *traffic),
         }
         algorithm = choose(call, algorithm, x.nbytes, costs)

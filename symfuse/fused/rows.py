@@ -6,13 +6,13 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
 from symfuse.comms.plan import Schedule, Tiling, balanced, copy_tiling, mailbox_bytes
 from symfuse.fused.quant.formats import Format
 from symfuse.runtime.call import Call
 from symfuse.runtime.constant import Constant
-from symfuse.runtime.kernels import Pointer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 MAX_HIDDEN = 32768
@@ -45,7 +45,7 @@ class Rows(Constant):
 class Matrix(NamedTuple):
     """A kernel's view of a 2-D tensor."""
 
-    pointer: torch.Tensor | Pointer
+    pointer: tl.tensor
     column_stride: int
     rows: Rows
 

@@ -128,7 +128,7 @@ def mail_planes(
 @triton.jit
 def read_planes(link: Link, source: tl.tensor, planes: tl.tuple, tile: Tile) -> tl.tuple:
     """After a barrier, what `source` has mailed."""
-    blocks = ()
+    blocks: tl.tuple = ()
     for i in tl.static_range(len(planes)):
         mailbox = inbox(link, source, planes[i].pointer.dtype.element_ty)
         blocks += (load_rows(mailbox + _plane_start(planes, i, tile.size), tile, planes[i].rows),)

@@ -114,7 +114,7 @@ class Context:
         *args: object,
         agreed: dict[str, Hashable] | None = None,
         results: Sequence[torch.Tensor] = (),
-        **constants: Hashable,
+        **constants: Any,
     ) -> None:
         """Queue `kernel(frame, *args, **constants)`, built from `symfuse.device`. Collective.
 

@@ -105,7 +105,7 @@ def launch(
         compiled[programs, 1, 1](*args, *constants.values())
 
 
-def _kind(arg: Any) -> Hashable:
+def _kind(arg: Any) -> object:
     kind = type(arg)
     if kind is int or kind is float:
         return kind
@@ -115,7 +115,7 @@ def _kind(arg: Any) -> Hashable:
         return kind, *map(_kind, arg)
     if isinstance(arg, torch.Tensor | Pointer):
         return arg.dtype, arg.data_ptr() % 16 == 0
-    return arg  # type: ignore[no-any-return]
+    return arg
 
 
 def _like(template: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:

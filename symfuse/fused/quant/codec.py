@@ -74,7 +74,9 @@ def quantize_tile(
     ROWS: tl.constexpr = tile.shape[0]
     if FORMAT.scaling == "static":
         step = tl.full((ROWS, 1), 1.0, tl.float32) * given
-        planes = (encode(_saturating_divide(tile, step, FORMAT, ARCH), FORMAT.element, ARCH),)
+        planes: tl.tuple = (
+            encode(_saturating_divide(tile, step, FORMAT, ARCH), FORMAT.element, ARCH),
+        )
     else:
         groups = _grouped(tile, FORMAT)
         scales = _find_scales(groups, given, FORMAT, ARCH)

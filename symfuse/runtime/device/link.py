@@ -1,7 +1,7 @@
 """What a program knows of its call, its peers and its own progress."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,13 +10,16 @@ from symfuse.runtime import layout
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.constant import Constant
 
+Scalar = Any
+"""An int on the host, an int64 in the kernel."""
+
 
 class Result(NamedTuple):
     """Memory that becomes NaN if the call fails."""
 
-    address: int
-    nbytes: int
-    nan_byte: int
+    address: Scalar
+    nbytes: Scalar
+    nan_byte: Scalar
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,16 @@ class Program(Constant):
 class Frame(NamedTuple):
     """A kernel's first argument. Addresses are integers: AMD cuts pointer offsets to 32 bits."""
 
-    rank: int
-    signature: int
-    timeout_ns: int
-    heap: int
-    signal: int
-    board: int
-    slot_bytes: int
-    lanes: int
-    heaps: tuple[int, ...]
-    signals: tuple[int, ...]
+    rank: Scalar
+    signature: Scalar
+    timeout_ns: Scalar
+    heap: Scalar
+    signal: Scalar
+    board: Scalar
+    slot_bytes: Scalar
+    lanes: Scalar
+    heaps: tuple[Scalar, ...]
+    signals: tuple[Scalar, ...]
     results: tuple[Result, ...]
     arch: Arch
     program: Program

@@ -99,7 +99,7 @@ def _collect(
     COUNT: tl.constexpr = own.shape[0]
     index = tl.arange(0, COUNT)
     missing = tl.zeros((COUNT,), tl.int32)
-    received = ()
+    received: tl.tuple = ()
     for peer in tl.static_range(len(frame.heaps)):
         due = index < 2 * _pairs(link, peer, counts, DTYPE)
         packets = load_packets(_slot(link, frame.signal, link.tag, peer) + index, due, frame.arch)
