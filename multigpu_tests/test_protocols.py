@@ -98,7 +98,7 @@ def test_packet_tags_restart_from_just_below_their_limit(new_context):
     for seed in (1, 2):  # leaves packets with the tags that will come again
         run_and_check(ctx, "all_reduce", "packets", rows=2, seed=seed)
     states = lane_states(ctx)
-    states.view(-1, 1).view(torch.int32)[:, 1] = -3  # the tag, as a signed half of the word
+    states.copy_(states & 0xFFFFFFFF | -3 << 32)  # two rounds before the last tag
     for seed in (3, 4):
         run_and_check(ctx, "all_reduce", "packets", rows=1, hidden=64, seed=seed)
     first_lane = 2 * ctx.world_size * layout.PACKET_SLOT_WORDS
