@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from symfuse.comms.plan import PACKET_TILE_BYTES, Route, packet_programs
+from symfuse.comms.plan import Route, packet_programs, packet_tile_bytes
 from symfuse.runtime import tuning
 from symfuse.runtime.call import Call
 from symfuse.runtime.fabric import Fabric
@@ -33,7 +33,7 @@ class Cost(NamedTuple):
 
 def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float) -> Cost:
     """Tags double the bytes, and each round is a trip."""
-    rounds = ceil_div(longest_bytes, packet_programs(fabric) * PACKET_TILE_BYTES)
+    rounds = ceil_div(longest_bytes, packet_programs(fabric) * packet_tile_bytes(fabric))
     return Cost(max(rounds, 1), 0, 2 * sent_bytes, 2 * sent_bytes)
 
 

@@ -15,9 +15,8 @@ from symfuse.comms.plan import (
     Parts,
     Schedule,
     copy_tiling,
+    packet_plan,
     packet_programs,
-    packet_schedule,
-    packet_tiling,
     stream_schedule,
     vector_width,
 )
@@ -163,8 +162,7 @@ def launch_move(
     longest, itemsize = max(sends.counts + receives.counts), x.dtype.itemsize
     agreed = {**agreed, "algorithm": algorithm}
     if algorithm == "packets":
-        tiling = packet_tiling(unit // itemsize, itemsize)
-        schedule = packet_schedule(fabric, longest, tiling, itemsize)
+        schedule, tiling = packet_plan(fabric, longest, unit // itemsize, itemsize)
         kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {"SAME": same}
     else:
         tiling = copy_tiling(unit // itemsize, itemsize)

@@ -12,7 +12,6 @@ from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.kernels import THREADS, Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
-PACKET_TILE_BYTES = 8 << 10
 _MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
 _ROUND_BYTES = 512 << 10  # What a program sends to all its peers between two barriers, at most.
 
@@ -77,12 +76,6 @@ def copy_tiling(width: int, itemsize: int) -> Tiling:
     return Tiling(width, THREADS * vector, vector)
 
 
-def packet_tiling(width: int, itemsize: int) -> Tiling:
-    """8 bytes an access, which is a pair of packets: threads send just what they load."""
-    tile_bytes = PACKET_TILE_BYTES if width * itemsize >= 8 else 8 * THREADS
-    return Tiling(width, tile_bytes // itemsize, min(width, 8 // itemsize))
-
-
 def packet_programs(fabric: Fabric) -> int:
     return min(fabric.programs, layout.packet_programs(fabric.world_size))
 
@@ -104,7 +97,16 @@ def stream_schedule(fabric: Fabric, longest: int, unit_bytes: int) -> Schedule:
     return balanced(longest, fabric.programs, least=least, most=most, step=step)
 
 
-def packet_schedule(fabric: Fabric, longest: int, tiling: Tiling, itemsize: int) -> Schedule:
-    least, step = (n // (tiling.width * itemsize) for n in (1024, 256))
-    most = tiling.tile // tiling.width
-    return balanced(longest, packet_programs(fabric), least=least, most=most, step=step)
+def packet_tile_bytes(fabric: Fabric) -> int:
+    """The most that a program sends to each peer in a round. All peers' packets are in registers."""
+    return min((32 << 10) // next_power_of_2(fabric.world_size), 8 << 10)
+
+
+def packet_plan(fabric: Fabric, longest: int, width: int, itemsize: int) -> tuple[Schedule, Tiling]:
+    """Threads load 8 bytes an access, which is a pair of packets, and send just what they load."""
+    unit, programs, one_pair_each = width * itemsize, packet_programs(fabric), 8 * THREADS
+    # A larger tile costs its instructions even where it is masked off.
+    small = unit < 8 or longest * unit <= programs * one_pair_each
+    tile = one_pair_each if small else packet_tile_bytes(fabric)
+    schedule = balanced(longest, programs, least=1024 // unit, most=tile // unit, step=256 // unit)
+    return schedule, Tiling(width, tile // itemsize, min(width, 8 // itemsize))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import Parts, Schedule, packet_programs, packet_schedule, packet_tiling
+from symfuse.comms.plan import Parts, Schedule, packet_plan, packet_programs
 from symfuse.comms.routes import (
     DEPTH,
     Piece,
@@ -94,8 +94,7 @@ def reduce_by_packets(
     same: bool,
 ) -> None:
     """Rank `r` gets the reduction of part `r`. `same` says that every part is all of `x`."""
-    tiling = packet_tiling(width, x.itemsize)
-    schedule = packet_schedule(call.fabric, max(parts.counts), tiling, x.itemsize)
+    schedule, tiling = packet_plan(call.fabric, max(parts.counts), width, x.itemsize)
     call.launch(
         _reduce_packets_kernel,
         schedule.programs(packet_programs(call.fabric)),
