@@ -127,3 +127,62 @@ def test_a_lane_that_is_in_use_is_a_sticky_error(new_context):
         with pytest.raises(symfuse.SymfuseError, match=r"rank 0.*barrier.*overlapped"):
             symfuse.barrier(ctx)
             ctx.synchronize()
+
+
+@pytest.mark.ranks(2)
+def test_a_late_rank_does_not_pass_a_barrier_that_its_peer_gave_up_on(ctx, new_context):
+    run_and_check(ctx, "all_gather", "direct")  # compiles
+    hasty = new_context(timeout=1.0)
+    call = Call(hasty, "all_gather", "direct")
+    hasty.synchronize()
+    dist.barrier()
+    if hasty.rank == 1:
+        dist.barrier()
+        # As if this call had been queued before the fault, when the host had nothing to report.
+        hasty._calls.raise_if_failed = lambda: None
+        call()
+        del hasty._calls.raise_if_failed
+    with pytest.raises(symfuse.PeerTimeoutError):
+        call()
+        hasty.synchronize()
+    if hasty.rank == 0:
+        dist.barrier()
+    dist.barrier()
+    assert call.outs[0].isnan().all()
+
+
+@pytest.mark.ranks(2)
+def test_a_refusal_is_forgotten_before_its_count_comes_round(new_context):
+    ctx = new_context()
+    with pytest.raises(TypeError):
+        symfuse.all_reduce(None, ctx)
+    for count in (layout.COUNT_MASK // 2, layout.COUNT_MASK + 1):
+        ctx._calls.count = count
+        time.sleep(0.3 * ctx.rank)  # long enough for the other rank to read the board
+        symfuse.barrier(ctx)
+        ctx.synchronize()
+        dist.barrier()
+
+
+@pytest.mark.ranks(1)
+def test_a_stale_view_cannot_free_the_next_tenant(ctx):
+    first = ctx.empty(4)
+    view = first.view(2, 2)
+    ctx.free(first)
+    second = ctx.empty(4)
+    assert second.data_ptr() == view.data_ptr()
+    with pytest.raises(ValueError, match="freed before"):
+        ctx.free(view)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_a_graph_that_outlives_its_context_gives_nan(new_context):
+    ctx = new_context()
+    call, graph = Call(ctx, "all_reduce", "streamed"), torch.cuda.CUDAGraph()
+    call.check(call())
+    with torch.cuda.graph(graph):
+        (result,) = call()
+    ctx.close()
+    graph.replay()
+    assert result.isnan().all()

@@ -17,7 +17,7 @@ from symfuse.runtime.arch import ARCHITECTURES
 from symfuse.runtime.board import Board, board_bytes
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.heap import Heap
-from symfuse.runtime.memory.cpu import HostRegion
+from symfuse.runtime.memory.cpu import CpuProvider, HostRegion
 
 
 @dataclass
@@ -57,7 +57,7 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
         rank=0,
         device=torch.device("cpu"),
         timeout_ns=1,
-        provider=None,
+        provider=CpuProvider(),
         heap=Heap(heap, 256 << 20),
         signal_region=None,
         board=Board(mmap.mmap(-1, board_bytes(world_size)), 0, world_size, 1),

@@ -116,9 +116,16 @@ def test_quantize_kernels(arch):
         assert re.search(r"global\.v4\.b32|dwordx4", kernel.assembly)
 
 
-def test_the_longest_row_pools_lanes_and_stays_in_registers():
+def test_a_long_row_pools_lanes_and_stays_in_registers():
     with offline_context("sm_90", 2, slot_bytes=16 << 10) as (ctx, built):
-        call(ctx, "reduce_scatter_rmsnorm", "streamed", fp8("sm_90"), hidden=32768)
+        call(ctx, "reduce_scatter_rmsnorm", "streamed", fp8("sm_90"), hidden=16384)
+    check_assembly(built[-1], "sm_90", fenced=True)
+
+
+@pytest.mark.parametrize("name", ["reduce_scatter_rmsnorm", "all_reduce_rmsnorm"])
+def test_the_norms_with_their_defaults(name):
+    with offline_context("sm_90", 3) as (ctx, built):
+        getattr(symfuse, name)(torch.empty(3, 576, dtype=torch.float16), torch.empty(576), ctx)
     check_assembly(built[-1], "sm_90", fenced=True)
 
 

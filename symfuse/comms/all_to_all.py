@@ -47,10 +47,13 @@ def _compare_sizes(
             tl.store(outbox(link, rank, tl.int64), sends.counts[rank] * UNIT)
             tl.store(outbox(link, rank, tl.int64) + 1, longest)
     link = barrier(link)
-    for rank in tl.static_range(WORLD):
-        announced = inbox(link, rank, tl.int64)
-        link = with_fault(link, tl.load(announced) != receives.counts[rank] * UNIT, _SIZES, rank)
-        longest = tl.maximum(longest, tl.load(announced + 1))
+    if healthy(link):
+        for rank in tl.static_range(WORLD):
+            announced = inbox(link, rank, tl.int64)
+            link = with_fault(
+                link, tl.load(announced) != receives.counts[rank] * UNIT, _SIZES, rank
+            )
+            longest = tl.maximum(longest, tl.load(announced + 1))
     return link, longest
 
 

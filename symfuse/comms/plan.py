@@ -98,7 +98,7 @@ def stream_schedule(fabric: Fabric, longest: int, unit_bytes: int) -> Schedule:
 
 
 def packet_tile_bytes(fabric: Fabric) -> int:
-    """The most that a program sends to each peer in a round. All peers' packets are in registers."""
+    """The most that a program sends a peer in a round: all peers' packets must fit registers."""
     return min((32 << 10) // next_power_of_2(fabric.world_size), 8 << 10)
 
 

@@ -72,7 +72,7 @@ def load_norm_inputs(norm: Norm, piece_row: tl.tensor, tile: Tile) -> tl.tuple:
     """What `add_norm_quantize` reads. Loading it early hides its latency behind the sum's."""
     ROWS: tl.constexpr = norm.rows
     if norm.residual is None:
-        residual = tl.zeros((ROWS.per_tile, ROWS.block), tl.float32)
+        residual = tl.full((ROWS.per_tile, ROWS.block), 0, tl.float32)
     else:
         residual = load_rows(norm.residual + piece_row * ROWS.width, tile, ROWS)
     return _load_weight(norm), residual, load_given(norm.given_scale)

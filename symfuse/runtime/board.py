@@ -63,6 +63,9 @@ class Board:
         first, last = first & layout.COUNT_MASK, last & layout.COUNT_MASK
         self._column(layout.REFUSED)[self._rank] = 1 << 48 | first << 24 | last
 
+    def forget_refusals(self) -> None:
+        self._column(layout.REFUSED)[self._rank] = 0
+
     def abandon(self) -> None:
         """End every wait on every rank."""
         if not self.failed():

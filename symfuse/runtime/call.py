@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from symfuse.runtime import kernels
+from symfuse.runtime import kernels, layout
 from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
 from symfuse.runtime.fabric import Fabric
@@ -17,6 +17,8 @@ from symfuse.runtime.streams import StreamOrder
 
 # All ones is a NaN in every other floating-point type that has one.
 _NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80}
+
+_kept_for_graphs: list[torch.Tensor] = []
 
 
 class Calls:
@@ -28,6 +30,7 @@ class Calls:
         self.streams = StreamOrder(fabric.device)
         self.count = 0
         self.refusing_since: int | None = None
+        self.last_refused = 0
         self.reported = False
         self.paths: Counter[tuple[str, str]] = Counter()
         self.nbytes: Counter[str] = Counter()
@@ -37,6 +40,18 @@ class Calls:
             self.reported = True
             raise self.fabric.board.error()
 
+    def shut_down(self) -> None:
+        """Finish queued work, and unmap the peers."""
+        fabric = self.fabric
+        with fabric.mappings:
+            fabric.provider.synchronize()
+            if self.streams.has_captured():
+                # A graph may outlive the context. Its kernels then find failed lanes, and give NaN.
+                lanes = fabric.signal_region.view(0, 8 * layout.PACKETS).view(torch.int64)
+                lanes.data[layout.STATE :: layout.LANE_WORDS] = layout.FAILED
+                fabric.provider.synchronize()
+                _kept_for_graphs.append(lanes)
+
 
 class Call:
     """A `with` block that checks a call's arguments and launches its kernels.
@@ -44,11 +59,12 @@ class Call:
     It counts even if the arguments are refused, so a later call never pairs with an earlier one.
     """
 
-    __slots__ = ("_calls", "_launched", "fabric", "operation")
+    __slots__ = ("_calls", "_launched", "_recorded", "fabric", "operation")
 
     def __init__(self, calls: Calls, operation: str) -> None:
         self._calls, self.fabric, self.operation = calls, calls.fabric, operation
         self._launched = False
+        self._recorded: tuple[str, int] | None = None
 
     def __enter__(self) -> "Call":
         self._calls.raise_if_failed()
@@ -58,9 +74,16 @@ class Call:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         calls = self._calls
-        if kind is None:
+        if kind is None and self._recorded:
+            path, nbytes = self._recorded
+            calls.paths[self.operation, path] += 1
+            calls.nbytes[self.operation] += nbytes
+        if kind is None or self._launched:
             calls.refusing_since = None
-        elif not self._launched:
+            if calls.count - calls.last_refused == layout.COUNT_MASK // 2:
+                self.fabric.board.forget_refusals()  # Before their counts come round again.
+        else:
+            calls.last_refused = calls.count
             calls.refusing_since = calls.refusing_since or calls.count
             self.fabric.board.refuse(calls.refusing_since, calls.count)
         calls.lock.release()
@@ -68,9 +91,8 @@ class Call:
             calls.raise_if_failed()
 
     def record(self, path: str, nbytes: int) -> None:
-        """Count this call in the statistics."""
-        self._calls.paths[self.operation, path] += 1
-        self._calls.nbytes[self.operation] += nbytes
+        """Count this call in the statistics, unless it ends in an error."""
+        self._recorded = path, nbytes
 
     def lanes_for(self, mailbox_bytes: int) -> int:
         """How many lanes a program must pool to have mailboxes of this size."""

@@ -1,6 +1,7 @@
 """The context: a group's shared memory and synchronisation state."""
 
 import math
+import weakref
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -68,6 +69,8 @@ class Context:
         self._calls: Calls | None = Calls(fabric)
         self._paths, self._nbytes = self._calls.paths, self._calls.nbytes
         self._on_close = ExitStack()
+        self._shut_down = weakref.finalize(self, self._calls.shut_down)
+        self._shut_down.atexit = False  # An exiting process should not wait for absent peers.
 
     def __repr__(self) -> str:
         state = "" if self._calls else ", closed"
@@ -165,8 +168,7 @@ class Context:
         board = calls.fabric.board
         del self.group  # Held past its destruction, a Gloo group can abort the process at exit.
         with self._on_close:
-            with calls.fabric.mappings:
-                calls.fabric.provider.synchronize()
+            self._shut_down()
             # Memory should outlive the peers' mappings of it, so wait for them to let go.
             hurry = quietly or board.failed()
             missing = board.leave(_PATIENCE_AFTER_FAULT if hurry else self._timeout)

@@ -24,7 +24,7 @@ class Heap:
     def __init__(self, region: Region, size: int) -> None:
         self._region = region
         self._size = size
-        self._blocks: dict[int, int] = {}  # offset -> size
+        self._blocks: dict[int, torch.UntypedStorage] = {}  # by offset
 
     def offset_of(self, tensor: torch.Tensor) -> int | None:
         """Where `tensor` starts in the heap, or None if it lies elsewhere."""
@@ -35,25 +35,31 @@ class Heap:
         """A uint8 tensor in the first gap that fits."""
         needed = round_up(nbytes, ALIGNMENT)
         start = workspace_size(self._size)
-        for offset, size in sorted(self._blocks.items()):
+        for offset in sorted(self._blocks):
             if offset - start >= needed:
                 break
-            start = offset + size
+            start = offset + round_up(self._blocks[offset].nbytes(), ALIGNMENT)
         if start + needed > self._size:
+            taken = sum(block.nbytes() for block in self._blocks.values())
             enough = heap_size_for(start + needed - workspace_size(self._size))
             raise HeapExhaustedError(
                 f"no room for {format_size(nbytes)} in the {format_size(self._size)} heap, where "
-                f"tensors take {format_size(sum(self._blocks.values()))} and the workspace "
+                f"tensors take {format_size(taken)} and the workspace "
                 f"{format_size(workspace_size(self._size))}: free some, "
                 f"or use heap_size='{enough >> 20}MiB'"
             )
-        self._blocks[start] = needed
-        return self._region.view(start, nbytes)
+        block = self._region.view(start, nbytes)
+        self._blocks[start] = block.untyped_storage()
+        return block
 
     def free(self, tensor: torch.Tensor) -> int:
         """Give back the block that `tensor` covers, and return its offset."""
-        offset = self.offset_of(tensor)
-        if offset not in self._blocks or tensor.nbytes != tensor.untyped_storage().nbytes():
+        offset, block = self.offset_of(tensor), tensor.untyped_storage()
+        if (
+            offset is None
+            or self._blocks.get(offset) is not block
+            or tensor.nbytes != block.nbytes()
+        ):
             raise ValueError(
                 "free takes a whole tensor from this context's empty() or zeros(); this one is "
                 + ("not on its heap" if offset is None else "part of one, or was freed before")

@@ -29,6 +29,7 @@ FAILED: Final = 2
 # Inboxes alternate and a peer is never two signals ahead, so a few bits of the epoch are enough.
 EPOCH_SHIFT: Final = 56
 EPOCH_MASK: Final = 0x7F
+WITHDRAWN: Final = -1 << 63  # The top bit: such a signal matches no epoch.
 COUNT_SHIFT: Final = 32
 COUNT_MASK: Final = 0xFFFFFF
 

@@ -14,11 +14,17 @@ class StreamOrder:
         if self._device.type == "cpu":
             return
         current = torch.accelerator.current_stream(self._device.index)
-        capturing = torch.cuda.is_current_stream_capturing()
+        on_device = torch.cuda.current_device() == self._device.index
+        capturing = (
+            torch.cuda.is_current_stream_capturing() if on_device else _is_capturing(current)
+        )
         latest = self._latest.get(capturing, current)
         if latest != current and _is_capturing(latest) == capturing:
             current.wait_stream(latest)
         self._latest[capturing] = current
+
+    def has_captured(self) -> bool:
+        return True in self._latest
 
 
 def _is_capturing(stream: torch.Stream) -> bool:

@@ -12,6 +12,7 @@ from symfuse.runtime.device.signals import (
     send_signal,
     start_wait,
 )
+from symfuse.runtime.device.target import drain_stores
 
 
 @triton.jit
@@ -22,6 +23,7 @@ def barrier(link: Link) -> Link:
     earlier work on the stream has finished. One trip and one fence.
     """
     if healthy(link):
+        drain_stores(link.frame.arch)
         tl.debug_barrier()  # The release below then covers every thread's accesses.
         link = send_signal(link, "release")
         wait = start_wait()

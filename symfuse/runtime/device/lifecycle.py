@@ -6,7 +6,7 @@ import triton.language as tl
 from symfuse.runtime import layout
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.link import Frame, Link, healthy, lane_words, with_fault
-from symfuse.runtime.device.signals import inbox_words
+from symfuse.runtime.device.signals import inbox_words, withdraw_signal
 from symfuse.runtime.device.target import await_stream, store_word
 from symfuse.runtime.layout import Fault
 
@@ -42,6 +42,7 @@ def finish(link: Link) -> None:
     if frame.program.pools_lanes:
         link = barrier(link)  # Peers have read their mailboxes before a later call fills them.
     if healthy(link):
+        tl.debug_barrier()  # No thread still reads this lane's mailboxes.
         if frame.program.pools_lanes:
             states, borrowed = _borrowed_states(frame)
             tl.atomic_xor(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
@@ -68,7 +69,10 @@ def _report(link: Link) -> None:
     frame = link.frame
     lanes = frame.signal.to(tl.pointer_type(tl.int64))
     states = lanes + tl.arange(0, layout.MAX_PROGRAMS) * layout.LANE_WORDS + layout.STATE
-    tl.atomic_or(states, layout.FAILED, sem="relaxed", scope="sys")
+    if link.state & layout.FAILED == 0:  # Or else it sent none, and its peers may be unmapped.
+        withdraw_signal(link)
+    # The fence makes the withdrawal visible before anything that this rank writes next.
+    tl.atomic_or(states, layout.FAILED, sem="acq_rel", scope="sys")
 
     if link.verdict >> 8 != _POISONED:  # Or else the board already tells why.
         if tl.atomic_xchg(lanes + layout.REPORTER, 1, sem="relaxed", scope="sys") == 0:

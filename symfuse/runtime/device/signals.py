@@ -50,15 +50,26 @@ def _signal_word(link: Link) -> tl.tensor:
 
 
 @triton.jit
+def _post(link: Link, word: tl.tensor, SEM: tl.constexpr) -> None:
+    thread, is_peer = _peers(link)
+    inboxes = inbox_words(link, pick(link.frame.signals, thread))
+    store_word(inboxes + link.frame.rank, word, is_peer, SEM, link.frame.arch)
+
+
+@triton.jit
 def send_signal(link: Link, SEM: tl.constexpr) -> Link:
     """Start the next epoch, and tell every peer."""
     link = Link(
         link.frame, (link.epoch + 1) & layout.EPOCH_MASK, link.tag, link.verdict, link.state
     )
-    thread, is_peer = _peers(link)
-    inboxes = inbox_words(link, pick(link.frame.signals, thread))
-    store_word(inboxes + link.frame.rank, _signal_word(link), is_peer, SEM, link.frame.arch)
+    _post(link, _signal_word(link), SEM)
     return link
+
+
+@triton.jit
+def withdraw_signal(link: Link) -> None:
+    """After a failed wait: a late peer must not pass a barrier that this rank has left."""
+    _post(link, _signal_word(link) | layout.WITHDRAWN, "relaxed")
 
 
 @triton.jit

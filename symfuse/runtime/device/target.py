@@ -43,6 +43,15 @@ def admit_next_kernel(ARCH: tl.constexpr) -> None:
 
 
 @triton.jit
+def drain_stores(ARCH: tl.constexpr) -> None:
+    """On AMD a release waits for its own wave's stores only, so each wave waits for its own."""
+    if ARCH.backend == "hip":
+        tl.inline_asm_elementwise(
+            "s_waitcnt vmcnt(0)", "=s,~{memory}", [], tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
 def store_word(
     pointers: tl.tensor, word: tl.tensor, mask: tl.tensor, SEM: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
