@@ -63,7 +63,6 @@ def refusals(ctx):
     yield "packets", reduce_scatter_rmsnorm, [x, weight], {"algorithm": "packets"}
     yield "residual", all_reduce_rmsnorm, [x, weight], {"residual": x[:2]}
     yield "residual_out", all_reduce_rmsnorm, [x, weight], {"residual_out": x.float()}
-    yield "packets", all_reduce_rmsnorm, [ones(1, 16384), ones(16384)], {"algorithm": "packets"}
     for norm in (reduce_scatter_rmsnorm, all_reduce_rmsnorm):
         yield "weight", norm, [x, ones(9)], {}
         yield "weight", norm, [x, weight.int()], {}

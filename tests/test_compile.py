@@ -46,7 +46,8 @@ def call(ctx, operation, algorithm, quant, hidden=HIDDEN, dtype=torch.bfloat16):
             )
 
 
-def check_assembly(built, arch, *, fenced, wide=True):
+def check_assembly(built, arch):
+    fenced, wide = built.kernel.name != "_norm_kernel", built.kernel.name != "_meet_kernel"
     assert built.spilled == 0
     code = built.assembly
     if arch.startswith("sm_"):
@@ -101,7 +102,8 @@ CASES += [("sm_90", 8, *kernel) for kernel in KERNELS + OTHER_ROUTES]
 def test_collective_kernels(arch, world_size, operation, algorithm):
     with offline_context(arch, world_size) as (ctx, built):
         call(ctx, operation, algorithm, fp8(arch))
-    check_assembly(built[-1], arch, fenced=True, wide=operation != "barrier")
+    for kernel in built:
+        check_assembly(kernel, arch)
 
 
 @pytest.mark.parametrize("arch", GPUS)
@@ -119,14 +121,14 @@ def test_quantize_kernels(arch):
 def test_a_long_row_pools_lanes_and_stays_in_registers():
     with offline_context("sm_90", 2, slot_bytes=16 << 10) as (ctx, built):
         call(ctx, "reduce_scatter_rmsnorm", "streamed", fp8("sm_90"), hidden=16384)
-    check_assembly(built[-1], "sm_90", fenced=True)
+    check_assembly(built[-1], "sm_90")
 
 
 @pytest.mark.parametrize("name", ["reduce_scatter_rmsnorm", "all_reduce_rmsnorm"])
 def test_the_norms_with_their_defaults(name):
     with offline_context("sm_90", 3) as (ctx, built):
         getattr(symfuse, name)(torch.empty(3, 576, dtype=torch.float16), torch.empty(576), ctx)
-    check_assembly(built[-1], "sm_90", fenced=True)
+    check_assembly(built[-1], "sm_90")
 
 
 def test_a_block_barrier_precedes_every_release():

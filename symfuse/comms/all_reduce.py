@@ -4,6 +4,8 @@
 - two-shot (direct, streamed): `2 n (W - 1) / W`. Each rank reduces a shard and hands it out.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -16,7 +18,6 @@ from symfuse.comms.plan import (
     Schedule,
     copy_tiling,
     stream_schedule,
-    vector_width,
 )
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import (
@@ -29,6 +30,7 @@ from symfuse.comms.routes import (
     stride,
     targets_for,
 )
+from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
@@ -64,6 +66,14 @@ def _two_shot_kernel(
     finish(link)
 
 
+def all_reduce_by_packets(
+    call: Call, x: torch.Tensor, out: torch.Tensor, op: str, agreed: dict[str, object]
+) -> None:
+    width = math.gcd(16 // x.itemsize, x.numel())
+    whole = Parts.overlaid([x.numel() // width] * call.fabric.world_size)
+    reduce_by_packets(call, x, out, whole, width, op, agreed, same=True)
+
+
 def all_reduce(
     x: torch.Tensor, ctx: Context, op: str, out: torch.Tensor | None, algorithm: str | None
 ) -> torch.Tensor:
@@ -87,15 +97,13 @@ def all_reduce(
         algorithm = choose(call, algorithm, x.nbytes, costs)
         agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "algorithm": algorithm}
 
-        width = vector_width(x.itemsize, Parts.overlaid([x.numel()]))
-        units = x.numel() // width
         if algorithm == "packets":
-            whole = Parts.overlaid([units] * world)
-            reduce_by_packets(call, x, result.buffer, whole, width, op, agreed, same=True)
+            all_reduce_by_packets(call, x, result.buffer, op, agreed)
         else:
             if algorithm == "direct":
                 agreed |= {"x at": x_at, "out at": out_at}
-            shards = Parts.adjacent(shard_sizes(units, world))
+            width = math.gcd(16 // x.itemsize, x.numel())
+            shards = Parts.adjacent(shard_sizes(x.numel() // width, world))
             schedule = stream_schedule(fabric, shards.counts[0], width * x.itemsize)
             call.launch(
                 _two_shot_kernel,

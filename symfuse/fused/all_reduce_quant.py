@@ -24,7 +24,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.device.reduce import average
 from symfuse.runtime.kernels import Pointer
 
 _CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
@@ -62,12 +62,13 @@ def _all_reduce_quant_kernel(
             own = count_of(piece, frame.rank)
             for first in tl.range(0, own, ROWS.per_tile, disable_licm=True):
                 tile = Tile(first, own, piece.size)
-                terms: tl.tuple = ()
-                for rank in tl.static_range(WORLD):
-                    terms += (dequantize_tile(read_planes(link, rank, planes, tile), 1.0, FORMAT),)
-                total = reduce_blocks(terms, OP, frame.arch)
+                total = dequantize_tile(read_planes(link, 0, planes, tile), 1.0, FORMAT)
+                for rank in range(1, WORLD):
+                    total += dequantize_tile(read_planes(link, rank, planes, tile), 1.0, FORMAT)
+                if OP == "avg":
+                    total = average(total, WORLD)
                 blocks = quantize_tile(total, 1.0, ROWS.width, FORMAT, frame.arch)
-                for rank in tl.static_range(WORLD):
+                for rank in range(WORLD):
                     mail_planes(link, rank, planes, tile, blocks)
         link = barrier(link)
         if healthy(link):

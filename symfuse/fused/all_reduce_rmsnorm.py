@@ -1,4 +1,4 @@
-"""All-reduce, residual, RMSNorm and quantisation in one kernel, with all rows on every rank.
+"""All-reduce, residual, RMSNorm and quantisation, with all rows on every rank.
 
 The links carry what an all-reduce's do. Every rank needs the whole new residual, so the sums are
 handed out and each rank normalises all of them: that sends less than handing out the results.
@@ -8,8 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
+from symfuse.comms.all_reduce import all_reduce_by_packets
 from symfuse.comms.arguments import dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, off_heap, two_shot_cost
+from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule, packet_programs
 from symfuse.comms.reduction import reduce_into
 from symfuse.comms.routes import (
@@ -21,6 +22,7 @@ from symfuse.comms.routes import (
     sources_for,
     stride,
 )
+from symfuse.fused.local import begin_tile, launch_tiles
 from symfuse.fused.norm import Norm, NormCall, NormResult, add_norm_quantize, load_norm_inputs
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
@@ -65,6 +67,21 @@ def _one_shot_kernel(
 
 
 @triton.jit
+def _norm_kernel(
+    total: tl.tensor,
+    count: tl.tensor,
+    norm: Norm,
+    planes: tl.tuple,
+    ROWS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    row, tile = begin_tile(count, ROWS, ARCH)
+    inputs = load_norm_inputs(norm, row, tile)
+    rows = load_rows(total + row * ROWS.width, tile, ROWS)
+    store_planes(planes, row, tile, add_norm_quantize(rows, inputs, norm, row, tile, ARCH))
+
+
+@triton.jit
 def _two_shot_kernel(
     frame: Frame,
     x: tl.tensor,
@@ -102,11 +119,16 @@ def _two_shot_kernel(
     finish(link)
 
 
-def _one_shot_cost(fabric: Fabric, count: int, row_bytes: int) -> Cost | str:
-    if row_bytes > layout.PACKET_BYTES:
-        return f"a row must fit {layout.PACKET_BYTES} bytes, and this one has {row_bytes}"
-    sent = 2 * count * row_bytes * (fabric.world_size - 1)
-    return Cost(max(ceil_div(count, packet_programs(fabric)), 1), 0, sent, sent)
+def _fits_one_program(fabric: Fabric, row_bytes: int) -> bool:
+    """Whether one program can hold every rank's packets of a row."""
+    return row_bytes <= min(layout.PACKET_BYTES, (64 << 10) // fabric.world_size)
+
+
+def _packets_cost(fabric: Fabric, count: int, row_bytes: int) -> Cost:
+    cost = packets_cost(fabric, count * row_bytes, count * row_bytes * (fabric.world_size - 1))
+    if _fits_one_program(fabric, row_bytes):
+        return cost._replace(trips=max(ceil_div(count, packet_programs(fabric)), 1))
+    return cost
 
 
 def all_reduce_rmsnorm(
@@ -135,13 +157,14 @@ def all_reduce_rmsnorm(
         x_at, row_bytes = heap_offset(call, x), hidden * x.itemsize
         half = ceil_div(count, world) * (world - 1) * row_bytes
         costs: dict[str, Cost | str] = {
-            "packets": _one_shot_cost(fabric, count, row_bytes),
+            "packets": _packets_cost(fabric, count, row_bytes),
             "direct": two_shot_cost(Route(pull=True), half, half)
             if x_at is not None
             else off_heap("x"),
             "streamed": two_shot_cost(Route(), half, half),
         }
         algorithm = choose(call, algorithm, x.nbytes, costs)
+        alone = algorithm == "packets" and _fits_one_program(fabric, row_bytes)
         job = NormCall(
             call,
             x,
@@ -155,10 +178,10 @@ def all_reduce_rmsnorm(
             weight_offset=weight_offset,
             quant=quant,
             keep_normed=keep_normed,
-            alone=algorithm == "packets",
+            alone=alone,
         )
         rows, agreed = job.norm.rows, {**job.agreed, "algorithm": algorithm}
-        if algorithm == "packets":
+        if alone:
             call.launch(
                 _one_shot_kernel,
                 min(max(count, 1), packet_programs(fabric)),
@@ -167,6 +190,11 @@ def all_reduce_rmsnorm(
                 results=job.results,
                 threads=min(rows.block // 16, THREADS),
             )
+        elif algorithm == "packets":
+            # Many programs share the exchange, and the norm follows in a kernel of its own.
+            total = torch.empty_like(x)
+            all_reduce_by_packets(call, x, total, "sum", agreed)
+            launch_tiles(_norm_kernel, total, rows, (job.norm, job.planes.matrices()), fabric.arch)
         else:
             shards, pull = Parts.adjacent(shard_sizes(count, world)), algorithm == "direct"
             plan = plan_rows(call, shards.counts[0], rows, rows.padded_bytes)

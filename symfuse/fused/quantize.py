@@ -5,37 +5,27 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor, dense
+from symfuse.fused.local import begin_tile, launch_tiles
 from symfuse.fused.outputs import Planes, as_matrix, resolve_quant, scales_geometry
 from symfuse.fused.quant.codec import dequantize_tile, load_given, quantize_tile
-from symfuse.fused.quant.formats import Format, QuantLike, scale_aside
-from symfuse.fused.rows import MAX_HIDDEN, Rows, check_rows, planes_of, rows_of
-from symfuse.fused.tiles import Tile, load_matrix, load_rows, store_planes, store_rows
-from symfuse.runtime import kernels
+from symfuse.fused.quant.formats import QuantLike, scale_aside
+from symfuse.fused.rows import MAX_HIDDEN, check_rows, planes_of, rows_of
+from symfuse.fused.tiles import load_matrix, load_rows, store_planes, store_rows
 from symfuse.runtime.arch import arch_of
 from symfuse.runtime.device.floats import widen
-from symfuse.runtime.device.target import await_stream
-from symfuse.runtime.sizes import ceil_div
-
-
-@triton.jit
-def _own_tile(count: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, Tile]:
-    row = tl.program_id(0).to(tl.int64) * ROWS.per_tile
-    left = tl.minimum(count - row, ROWS.per_tile).to(tl.int32)
-    return row, Tile(tl.zeros_like(left), left, left)
 
 
 @triton.jit
 def _quantize_kernel(
     x: tl.tensor,
+    count: tl.tensor,
     planes: tl.tuple,
     given: tl.tensor,
-    count: tl.tensor,
     ROWS: tl.constexpr,
     FORMAT: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    await_stream(ARCH)
-    row, tile = _own_tile(count, ROWS)
+    row, tile = begin_tile(count, ROWS, ARCH)
     rows = widen(load_rows(x + row * ROWS.width, tile, ROWS))
     store_planes(
         planes, row, tile, quantize_tile(rows, load_given(given), ROWS.width, FORMAT, ARCH)
@@ -45,48 +35,36 @@ def _quantize_kernel(
 @triton.jit
 def _dequantize_kernel(
     out: tl.tensor,
+    count: tl.tensor,
     planes: tl.tuple,
     given: tl.tensor,
-    count: tl.tensor,
     ROWS: tl.constexpr,
     FORMAT: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    await_stream(ARCH)
-    row, tile = _own_tile(count, ROWS)
+    row, tile = begin_tile(count, ROWS, ARCH)
     blocks = [load_matrix(plane, row, tile) for plane in planes]
     store_rows(
         out + row * ROWS.width, tile, dequantize_tile(blocks, load_given(given), FORMAT), ROWS
     )
 
 
-def _launch(
-    kernel: object, x: torch.Tensor, planes: object, given: object, rows: Rows, form: Format
-) -> None:
-    count, arch = x.numel() // rows.width, arch_of(x.device)
-    if count:
-        constants = {"ROWS": rows, "FORMAT": form, "ARCH": arch}
-        programs = ceil_div(count, rows.per_tile)
-        kernels.launch(
-            kernel, programs, (x, planes, given, count), constants, device=x.device, arch=arch
-        )
-
-
 def quantize(x: torch.Tensor, quant: QuantLike) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantise `x` along its last dimension, and return `(values, scales)`."""
     _, hidden = check_rows("x", x, None)
-    form, given = resolve_quant(quant, x.device, arch_of(x.device))
+    arch = arch_of(x.device)
+    form, given = resolve_quant(quant, x.device, arch)
     rows = rows_of(hidden, x.itemsize, form)
     planes = Planes(None, x.shape[:-1], x, rows, form, given)
-    _launch(_quantize_kernel, dense(x), planes.matrices(), given, rows, form)
+    launch_tiles(_quantize_kernel, dense(x), rows, (planes.matrices(), given), arch, FORMAT=form)
     return planes.deliver_quantised()
 
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, quant: QuantLike) -> torch.Tensor:
     """The float32 tensor that `values` and `scales` stand for."""
     check_tensor("values", values, None)
-    device = values.device
-    form, given = resolve_quant(scale_aside(quant), device, arch_of(device))
+    device, arch = values.device, arch_of(values.device)
+    form, given = resolve_quant(scale_aside(quant), device, arch)
     check_tensor("values", values, device, dtypes=[form.element.dtype])
     hidden = values.shape[-1] * (8 // form.element.bits) if values.dim() else 0
     if not 1 <= hidden <= MAX_HIDDEN:
@@ -109,5 +87,5 @@ def dequantize(values: torch.Tensor, scales: torch.Tensor, quant: QuantLike) -> 
             scales = scales.new_empty_strided(shape, strides).copy_(scales)
         planes.append(as_matrix(scales, shapes[1]))
     out = torch.empty((*leading, hidden), dtype=torch.float32, device=device)
-    _launch(_dequantize_kernel, out, tuple(planes), given, rows, form)
+    launch_tiles(_dequantize_kernel, out, rows, (tuple(planes), given), arch, FORMAT=form)
     return out

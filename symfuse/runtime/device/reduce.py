@@ -7,7 +7,7 @@ from symfuse.runtime.device.floats import narrow, widen
 
 
 @triton.jit
-def _average(total: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def average(total: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     if total.dtype.is_int():
         total = (total // COUNT).to(total.dtype)
     elif COUNT & (COUNT - 1) == 0:
@@ -31,5 +31,5 @@ def reduce_blocks(blocks: tl.tuple, OP: tl.constexpr, ARCH: tl.constexpr) -> tl.
         else:
             total += block
     if OP == "avg":
-        total = _average(total, len(blocks))
+        total = average(total, len(blocks))
     return narrow(total, blocks[0].dtype, ARCH)
