@@ -1,6 +1,8 @@
 """A context's life, its heap and its statistics."""
 
 import gc
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 import symfuse
 from multigpu_tests.calls import Call, run_and_check
 from multigpu_tests.helpers import mine, per_rank
+from symfuse.runtime import tuning
 from tests import reference
 from tests.tensors import assert_same_bits
 
@@ -144,3 +147,14 @@ def test_two_contexts_on_one_group(new_context):
     calls[0].x = mine(first, calls[0].xs, heap=True)  # to `second`, an ordinary tensor
     for call, results in [(call, call()) for call in calls]:
         call.check(results)
+
+
+@pytest.mark.ranks(2)
+def test_all_ranks_follow_rank_zeros_tuning_table(ctx, new_context, tmp_path):
+    with mock.patch.dict(os.environ, SYMFUSE_TUNING_DIR=str(tmp_path / str(ctx.rank))):
+        steps = [(0, "streamed"), (64, "packets")] if ctx.rank == 0 else [(0, "packets")]
+        tuning.save(ctx._hardware, ctx.world_size, {"all_reduce/ordinary": steps})
+        tuned = new_context()
+    for count in (8, 8, 16):
+        assert (symfuse.all_reduce(torch.ones(count, device=ctx.device), tuned) == 2).all()
+    assert tuned.stats()["all_reduce"]["paths"] == {"streamed": 2, "packets": 1}

@@ -4,6 +4,8 @@ The Llama tests use the folder in $SYMFUSE_TEST_MODEL, or else fetch SmolLM2 fro
 """
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +19,8 @@ def example(pytestconfig):
     variables = {"CUDA_VISIBLE_DEVICES": ""} if pytestconfig.getoption("device") == "cpu" else {}
 
     def run(name, ranks, *arguments):
-        return finish([*SYMFUSE_RUN, "-n", str(ranks), f"examples/{name}", *arguments], variables)
+        script = str(Path("examples", name))
+        return finish([*SYMFUSE_RUN, "-n", str(ranks), script, *arguments], variables)
 
     return run
 
@@ -42,6 +45,15 @@ def test_fused_norm(example, pytestconfig):
     status, output = example("fused_norm.py", 3)
     assert status == 0
     assert f"3 ranks on {pytestconfig.getoption('device')}" in output
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md"])
+def test_the_program_in_the_docs(example, tmp_path, page):
+    text = (Path(__file__).parents[1] / page).read_text()
+    script = tmp_path / "program.py"
+    script.write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
+    status, output = example(script, 2)
+    assert status == 0, output
 
 
 def test_llama_agrees_with_transformers(example, model):

@@ -37,13 +37,9 @@ def init(
     spawned = dist.is_initialized() and not launched()
     device = select_device(device, dist.get_rank() if spawned else placement.local_rank)
     with contextlib.ExitStack() as cleanup:
-        if owns_group := not dist.is_initialized():
+        if not dist.is_initialized():
             cleanup.enter_context(_default_group(placement, device, timeout))
         ctx = Context(heap_size=heap_size, device=device, timeout=timeout, programs=programs)
-        if owns_group:
-            # Gloo's threads run until the last reference to the group goes, and one that is
-            # still freeing a tensor when Python exits aborts the process.
-            cleanup.callback(vars(ctx).pop, "group", None)
         ctx._on_close.enter_context(cleanup.pop_all())
     return ctx
 

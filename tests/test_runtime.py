@@ -1,0 +1,91 @@
+"""The runtime's single-process parts: sizes, schedules, the allocator and the architectures."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import symfuse
+from symfuse.comms.plan import balanced
+from symfuse.runtime import arch
+from symfuse.runtime.heap import Heap, heap_size_for, workspace_size
+from symfuse.runtime.memory.cpu import HostRegion
+from symfuse.runtime.sizes import parse_size
+
+seeded = settings(derandomize=True, deadline=None, max_examples=100)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [(7, 7), ("7", 7), ("8K", 8192), ("1g", 1 << 30), ("256MiB", 1 << 28), (" 1.5 mb", 3 << 19)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "MiB", "-1", -1, "1,5G", "3 apples", 1.5, True, None])
+def test_bad_sizes_are_quoted(text):
+    with pytest.raises((ValueError, TypeError), match=repr(text)):
+        parse_size(text)
+
+
+@seeded
+@given(*(st.integers(*span) for span in [(0, 5000), (1, 132), (1, 64), (1, 40), (1, 16)]))
+def test_a_schedule_covers_every_unit_once_and_idles_no_program(longest, limit, least, most, step):
+    schedule = balanced(longest, limit, least=least, most=most * step, step=step)
+    programs, piece = schedule.programs(limit), schedule.piece
+    assert programs <= limit and piece <= most * step and piece % step == 0
+    starts = [range(p * piece, schedule.longest, programs * piece) for p in range(programs)]
+    assert all(starts)
+    assert sorted(s for turns in starts for s in turns) == list(range(0, max(longest, 1), piece))
+
+
+@seeded
+@given(st.lists(st.integers(-5, 200_000).filter(bool), max_size=30))
+def test_live_blocks_never_overlap(steps):
+    """A positive step allocates that many bytes, and a negative one frees a block."""
+    size, live = 1 << 20, []
+    heap = Heap(HostRegion(size), size)
+    for step in steps:
+        if step < 0 and live:
+            heap.free(live.pop(step % len(live)))
+        elif step > 0:
+            try:
+                live.append(heap.allocate(step))
+            except symfuse.HeapExhaustedError:
+                assert live
+        spans = sorted((heap.offset_of(t), heap.offset_of(t) + t.nbytes) for t in live)
+        edges = [(0, workspace_size(size)), *spans, (size, size)]
+        assert all(before[1] <= after[0] for before, after in pairwise(edges))
+
+
+@seeded
+@given(st.integers(1, 1 << 36))
+def test_the_heap_size_that_an_error_names_is_enough(nbytes):
+    size = heap_size_for(nbytes)
+    assert size - workspace_size(size) >= nbytes
+
+
+@pytest.mark.parametrize(
+    ("hip", "gpu", "runs", "has_fp8"),
+    [
+        (None, {"major": 7, "minor": 5}, False, False),
+        (None, {"major": 8, "minor": 0}, True, False),
+        (None, {"major": 10, "minor": 0}, True, True),
+        ("7.0", {"gcnArchName": "gfx90a:xnack-"}, False, False),
+        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, True, True),
+    ],
+)
+def test_is_supported(monkeypatch, request, hip, gpu, runs, has_fp8):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**gpu))
+    arch.arch_of.cache_clear()
+    request.addfinalizer(arch.arch_of.cache_clear)
+    assert symfuse.is_supported("cuda:0") == runs
+    assert symfuse.is_supported("cuda:0", "int8_per_token") == runs
+    assert symfuse.is_supported("cuda:0", "fp8_static") == has_fp8
+    assert not symfuse.is_supported("cuda:1")
