@@ -73,6 +73,7 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
     with (
         mock.patch("symfuse.runtime.context.connect", return_value=fabric),
         mock.patch("symfuse.fused.quantize.arch_of", return_value=arch),
+        mock.patch("symfuse.fused.moe.mlp.arch_of", return_value=arch),
         mock.patch.object(kernels, "launch", build),
     ):
         yield symfuse.Context(dist.ProcessGroup(dist.HashStore(), 0, world_size)), built

@@ -21,6 +21,8 @@ class Arch(Constant):
     """The e4m3 that its matrix units read."""
     link_gbps: float
     """One-way bandwidth to the peers, from the data sheet of the usual server."""
+    shared_kib: int
+    """The most shared memory that one program may have."""
     converts_e4m3: bool = False
     """Whether kernels round to e4m3fn with one instruction, rather than in software."""
     dependent_launch: bool = False
@@ -35,13 +37,13 @@ _OCP, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 ARCHITECTURES = {
     arch.name: arch
     for arch in (
-        Arch("sm_80", "cuda", 32, None, 300),
-        Arch("sm_89", "cuda", 32, _OCP, 32, converts_e4m3=True),
-        Arch("sm_90", "cuda", 32, _OCP, 450, converts_e4m3=True, dependent_launch=True),
-        Arch("sm_100", "cuda", 32, _OCP, 900, converts_e4m3=True, dependent_launch=True),
-        Arch("gfx942", "hip", 64, _FNUZ, 448),
-        Arch("gfx950", "hip", 64, _OCP, 538),
-        Arch("cpu", "cpu", 32, _OCP, 10),
+        Arch("sm_80", "cuda", 32, None, 300, 163),
+        Arch("sm_89", "cuda", 32, _OCP, 32, 99, converts_e4m3=True),
+        Arch("sm_90", "cuda", 32, _OCP, 450, 227, converts_e4m3=True, dependent_launch=True),
+        Arch("sm_100", "cuda", 32, _OCP, 900, 227, converts_e4m3=True, dependent_launch=True),
+        Arch("gfx942", "hip", 64, _FNUZ, 448, 64),
+        Arch("gfx950", "hip", 64, _OCP, 538, 160),
+        Arch("cpu", "cpu", 32, _OCP, 10, 0),
     )
 }
 

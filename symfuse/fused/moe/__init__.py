@@ -1,0 +1,1 @@
+"""Mixture of experts: shared experts, expert parallelism, and the layer around them."""

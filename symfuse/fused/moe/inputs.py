@@ -1,0 +1,111 @@
+"""Bringing rows into the form that a product takes: smoothed, and in its weights' type."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.fused.gemm import Operand, Storage, matrix_of
+from symfuse.fused.moe.experts import BLOCK, BYTE_ELEMENTS, Layer
+from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
+from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
+from symfuse.fused.quant.formats import Format
+from symfuse.fused.rows import Rows, planes_of, rows_of
+from symfuse.fused.tiles import Tile, columns, load_rows, store_rows
+from symfuse.runtime.device.floats import narrow, widen
+
+
+@triton.jit
+def _read(x: Operand, row: tl.tensor, tile: Tile, PLANES: tl.constexpr) -> tl.tensor:
+    rows = load_rows(x.values + row * PLANES.values.width, tile, PLANES.values)
+    if x.storage.element != "":
+        scales = load_rows(x.scales + row * PLANES.scales.width, tile, PLANES.scales)
+        rows = dequantize_tile((rows, scales), 1.0, x.storage.form)
+    return widen(rows)
+
+
+@triton.jit
+def _write(
+    x: Operand,
+    row: tl.tensor,
+    tile: Tile,
+    rows: tl.tensor,
+    PLANES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    if x.storage.element != "":
+        rows, scales = quantize_tile(rows, 1.0, x.storage.width, x.storage.form, ARCH)
+        store_rows(x.scales + row * PLANES.scales.width, tile, scales, PLANES.scales)
+    else:
+        rows = narrow(rows, x.values.dtype.element_ty, ARCH)
+    store_rows(x.values + row * PLANES.values.width, tile, rows, PLANES.values)
+
+
+@triton.jit
+def _convert_kernel(
+    work: Work,
+    source: Operand,
+    target: Operand,
+    smooth: tl.tensor,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = source.storage.width
+    for index in tl.range(
+        tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
+    ):
+        place = place_of(work, index)
+        row, left = place.row.to(tl.int64), place.count - place.row
+        tile = Tile(tl.zeros_like(left), left, left)
+        rows = _read(matrix_of(source, place.group), row, tile, SOURCE)
+        if smooth is not None:
+            column = columns(SOURCE.values)
+            rows *= widen(tl.load(smooth + place.group * WIDTH + column, column < WIDTH, 0))
+        _write(matrix_of(target, place.group), row, tile, rows, TARGET, work.grid.arch)
+
+
+@dataclass(frozen=True)
+class _Planes:
+    values: Rows
+    scales: Rows | None = None
+
+
+def as_operand(values: torch.Tensor, scales: torch.Tensor | None = None) -> Operand:
+    """Dense rows: `[rows, K]` that all experts share, or `[E, rows, K]`."""
+    stride, width = values.shape[1] if values.dim() == 3 else 0, values.shape[-1]
+    if scales is None:
+        return Operand(values, values, stride, Storage(width))
+    form = Format(BYTE_ELEMENTS[values.dtype], "fp32", BLOCK if scales.shape[-1] > 1 else 0)
+    return Operand(values, scales, stride, Storage(width, form))
+
+
+def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Operand:
+    """`x` as `layer` takes it. Rows that are quantised to its type already stay as they are."""
+    form, width = layer.input_format, x.storage.width
+    wanted = form.element.dtype if form else dtype
+    if layer.smooth is None:
+        if x.values.dtype == wanted:
+            return x
+        if not x.stride:
+            groups = groups._replace(count=1)
+
+    leading = (groups.count, groups.capacity)
+    values = torch.empty((*leading, width), dtype=wanted, device=groups.device)
+    target = Operand(values, values, groups.capacity * (groups.count > 1), Storage(width, form))
+    if form:
+        shape = (*leading, target.storage.scales_per_row)
+        target = target._replace(scales=values.new_empty(shape, dtype=torch.float32))
+    # On a GPU a row gets its own program, since decoding has few.
+    grouping = form if form and form.group else x.storage.form
+    rows = rows_of(width, dtype.itemsize, grouping, alone=groups.arch.backend != "cpu")
+    launch_groups(
+        _convert_kernel,
+        groups,
+        rows.per_tile,
+        1,
+        *(x, target, layer.smooth),
+        SOURCE=_Planes(*planes_of(rows, x.storage.form)),
+        TARGET=_Planes(*planes_of(rows, form)),
+    )
+    return target

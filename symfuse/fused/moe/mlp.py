@@ -1,0 +1,217 @@
+"""The experts' two products on one rank, for shared and routed experts alike.
+
+The first ends in the activation. The second sums over the experts that share their rows, and
+adds into its output.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import dense
+from symfuse.fused.gemm import (
+    FULL_GRID,
+    Blocks,
+    Lines,
+    Operand,
+    add_product,
+    choose_blocks,
+    lines_from,
+    matrix_of,
+    store_tile,
+    zero_tile,
+)
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
+from symfuse.fused.moe.inputs import as_operand, input_of
+from symfuse.fused.rows import FLOATS
+from symfuse.runtime.arch import arch_of
+from symfuse.runtime.errors import UnsupportedDeviceError
+from symfuse.runtime.sizes import ceil_div, next_power_of_2
+
+_ROUTED_ROWS = 64  # An expert's count is not known here, and is mostly far below its capacity.
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        share = tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:  # (1 + tanh(u)) / 2 is sigmoid(2 u).
+        share = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x * share
+
+
+@triton.jit
+def _up_kernel(
+    work: Work,
+    x: Operand,
+    w1: Operand,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    CHANNELS: tl.constexpr = BLOCKS.columns // 2 if GATED else BLOCKS.columns
+    ROWS: tl.constexpr = BLOCKS.rows
+    for index in tl.range(
+        tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
+    ):
+        place = place_of(work, index)
+        rows = lines_from(place.row, place.count, ROWS)
+        channels = lines_from(place.column_tile * CHANNELS, WIDTH, CHANNELS)
+        columns = channels
+        if GATED:  # A channel's gate and value are neighbours, and so end up in one thread.
+            column = tl.arange(0, 2 * CHANNELS)
+            channel = place.column_tile * CHANNELS + column // 2
+            columns = Lines(channel + column % 2 * WIDTH, channel < WIDTH)
+        a, b = matrix_of(x, place.group), matrix_of(w1, place.group)
+        tile = add_product(zero_tile(BLOCKS), a, rows, b, columns, BLOCKS, work.grid.arch)
+        if GATED:
+            gate, value = tl.split(tl.reshape(tile, (ROWS, CHANNELS, 2)))
+            hidden = _activate(gate, ACTIVATION) * value
+        else:
+            hidden = _activate(tile, ACTIVATION)
+        matrix = out + place.group * work.capacity * WIDTH
+        store_tile(matrix, rows, channels, hidden, WIDTH, False, work.grid.arch)
+
+
+@triton.jit
+def down_tile(
+    hidden: Operand,
+    rows: Lines,
+    w2: Operand,
+    columns: Lines,
+    first: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """A tile of the second product, summed over `EXPERTS` experts from `first` on."""
+    total = zero_tile(BLOCKS)
+    for i in tl.range(0, EXPERTS, disable_licm=True):
+        a, b = matrix_of(hidden, first + i), matrix_of(w2, first + i)
+        total = add_product(total, a, rows, b, columns, BLOCKS, ARCH)
+    return total
+
+
+@triton.jit
+def _down_kernel(
+    work: Work,
+    hidden: Operand,
+    w2: Operand,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    SUMMED: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    for index in tl.range(
+        tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
+    ):
+        place = place_of(work, index)
+        rows = lines_from(place.row, place.count, BLOCKS.rows)
+        columns = lines_from(place.column_tile * BLOCKS.columns, WIDTH, BLOCKS.columns)
+        tile = down_tile(hidden, rows, w2, columns, place.group, SUMMED, BLOCKS, work.grid.arch)
+        matrix = out + place.group * work.capacity * WIDTH
+        store_tile(matrix, rows, columns, tile, WIDTH, ADD, work.grid.arch)
+
+
+def check_experts(name: str, experts: Experts, device: torch.device, dtype: torch.dtype) -> None:
+    """That `experts` can run on `device`, with activations of `dtype`."""
+    if not isinstance(experts, Experts):
+        raise TypeError(f"{name} must be a symfuse.Experts, got {type(experts).__name__}")
+    if experts.device != device:
+        raise ValueError(f"{name} is on {experts.device}, but must be on {device}")
+    if experts.dtype in FLOATS and experts.dtype != dtype:
+        raise TypeError(f"{name} has {experts.dtype} weights, but the activations are {dtype}")
+    arch = arch_of(device)
+    if experts.dtype.is_floating_point and experts.dtype not in (*FLOATS, arch.fp8):
+        raise UnsupportedDeviceError(
+            f"{arch.name} cannot multiply {experts.dtype}: its fp8 is {arch.fp8}"
+        )
+
+
+def _blocks(groups: Groups, x: Operand, weights: Operand) -> Blocks:
+    rows = next_power_of_2(groups.capacity)
+    if groups.counts is not None:
+        rows = min(rows, _ROUTED_ROWS)
+    return choose_blocks(
+        *(rows, weights.stride, x.storage, weights.storage, x.values.itemsize, groups.arch),
+        programs=ceil_div(FULL_GRID, groups.count),
+    )
+
+
+def _groups(experts: Experts, capacity: int, counts: torch.Tensor | None = None) -> Groups:
+    return Groups(experts.count, capacity, counts, experts.device, arch_of(experts.device))
+
+
+def run_up(
+    x: torch.Tensor,
+    scales: torch.Tensor | None,
+    experts: Experts,
+    dtype: torch.dtype,
+    counts: torch.Tensor | None = None,
+) -> Operand:
+    """Each expert's activations `[E, rows, I]`, in the form that the second product takes."""
+    groups, w1 = _groups(experts, x.shape[-2], counts), experts._up.weights
+    given = as_operand(dense(x), None if scales is None else dense(scales))
+    rows = input_of(experts._up, given, groups, dtype)
+    hidden = x.new_empty((experts.count, groups.capacity, experts.intermediate), dtype=dtype)
+    blocks = _blocks(groups, rows, w1)
+    launch_groups(
+        *(_up_kernel, groups, blocks.rows, ceil_div(w1.stride, blocks.columns)),
+        *(rows, w1, hidden),
+        threads=blocks.threads,
+        WIDTH=experts.intermediate,
+        GATED=experts.gated,
+        ACTIVATION=experts.activation,
+        BLOCKS=blocks,
+    )
+    return input_of(experts._down, as_operand(hidden), groups, dtype)
+
+
+def _run_down(
+    hidden: Operand, experts: Experts, groups: Groups, out: torch.Tensor, add: bool
+) -> None:
+    w2 = experts._down.weights
+    blocks = _blocks(groups, hidden, w2)
+    launch_groups(
+        *(_down_kernel, groups, blocks.rows, ceil_div(w2.stride, blocks.columns)),
+        *(hidden, w2, out),
+        threads=blocks.threads,
+        WIDTH=experts.hidden,
+        SUMMED=experts.count // groups.count,
+        ADD=add,
+        BLOCKS=blocks,
+    )
+
+
+def run_shared(
+    x: torch.Tensor,
+    experts: Experts,
+    out: torch.Tensor,
+    *,
+    x_scales: torch.Tensor | None = None,
+    accumulate: bool,
+) -> None:
+    """Contiguous `out [m, D]` becomes, or gains, the sum of all experts on `x [m, D]`."""
+    hidden = run_up(x, x_scales, experts, out.dtype)
+    _run_down(hidden, experts, _groups(experts, len(x))._replace(count=1), out, accumulate)
+
+
+def run_routed(
+    tokens: torch.Tensor,
+    counts: torch.Tensor,
+    experts: Experts,
+    *,
+    token_scales: torch.Tensor | None = None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Expert `e` on `tokens[e, :counts[e]]`. No other row is read, or written in the result."""
+    hidden = run_up(tokens, token_scales, experts, dtype, counts)
+    out = torch.empty(tokens.shape, dtype=dtype, device=tokens.device)
+    _run_down(hidden, experts, _groups(experts, tokens.shape[1], counts), out, False)
+    return out

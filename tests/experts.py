@@ -1,0 +1,77 @@
+"""Random experts, together with their reference."""
+
+from typing import NamedTuple
+
+import torch
+
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.weights import quantize_experts
+from tests.reference.experts import Weights, each_expert
+
+WEIGHT_FORMATS = [
+    "fp8_per_tensor",
+    "fp8_per_channel",
+    "fp8_per_block",
+    "int8_per_tensor",
+    "int8_per_channel",
+    "mxfp4",
+]
+
+
+def normal(shape, dtype=torch.bfloat16, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def uneven(shape, dtype=torch.bfloat16, seed=0):
+    """Magnitudes differ between experts, rows and columns, so that a wrong scale shows."""
+    x = normal(shape, torch.float32, seed) * shape[-1] ** -0.5
+    for dim, size in enumerate(shape):
+        x *= torch.linspace(0.5, 1.5, size).view(-1, *[1] * (len(shape) - 1 - dim))
+    return x.to(dtype)
+
+
+class Model(NamedTuple):
+    experts: Experts
+    w1: Weights
+    w2: Weights
+    dtype: torch.dtype
+
+    def exact(self, x, given=None):
+        return each_expert(x, self.w1, self.w2, self.experts.activation, self.dtype, given)
+
+    def assert_close(self, result, exact):
+        """Each row is within the last rounding of the reference.
+
+        A sum in fp32 may also tip one of a row's activations into the next quantised value.
+        Hopper's fp8 units keep about 13 bits of a sum, and so tip many.
+        """
+        assert result.dtype == self.dtype
+        limit = max(torch.finfo(self.dtype).eps, 2**-18)
+        if self.experts.dtype.itemsize == 1 and self.experts.dtype != torch.uint8:
+            limit = 2**-5 if result.is_cuda else 2**-7
+        error = (result.cpu().double() - exact).norm(dim=-1)
+        assert (error <= limit * exact.norm(dim=-1)).all()
+
+
+def random_model(
+    device,
+    quant=None,
+    *,
+    count=2,
+    hidden=288,
+    inner=160,
+    dtype=torch.bfloat16,
+    gated=True,
+    activation="silu",
+    smooth=False,
+):
+    layers, keywords = [], {}
+    for seed, shape in enumerate([(count, inner * (1 + gated), hidden), (count, hidden, inner)], 1):
+        values, scales, factors = uneven(shape, dtype, seed).to(device), None, None
+        if quant:
+            values, scales = quantize_experts(values, quant)
+        if smooth:
+            factors = (normal((count, 1, shape[2]), torch.float32, seed) / 2).exp().to(device)
+        keywords |= {f"w{seed}": values, f"w{seed}_scale": scales, f"w{seed}_smooth": factors}
+        layers.append(Weights(*(t if t is None else t.cpu() for t in (values, scales, factors))))
+    return Model(Experts(**keywords, activation=activation), *layers, dtype)

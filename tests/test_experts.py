@@ -1,0 +1,116 @@
+"""The experts' products on one rank, against float64."""
+
+import pytest
+import torch
+
+import symfuse
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.mlp import run_routed, run_shared
+from symfuse.fused.moe.weights import quantize_experts
+from tests.experts import WEIGHT_FORMATS, normal, random_model, uneven
+from tests.reference.experts import Weights
+from tests.tensors import assert_same_bits, junk
+
+BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+
+
+def check_shared(model, rows, device):
+    x = normal((rows, model.experts.hidden), model.dtype)
+    out = junk(x.shape, model.dtype, device)
+    run_shared(x.to(device), model.experts, out, accumulate=False)
+    model.assert_close(out, model.exact(x).sum(0))
+
+
+@pytest.mark.parametrize(
+    ("quant", "options"),
+    [
+        *((quant, {}) for quant in [None, *WEIGHT_FORMATS]),
+        (None, {"dtype": FP16, "activation": "gelu", "hidden": 37, "inner": 5}),
+        (None, {"dtype": FP32, "activation": "gelu", "gated": False}),
+        (None, {"dtype": FP32, "activation": "gelu_tanh", "smooth": True}),
+        ("fp8_per_block", {"smooth": True, "gated": False, "inner": 40}),
+        ("int8_per_channel", {"smooth": True, "dtype": FP16}),
+        ("mxfp4", {"dtype": FP16, "hidden": 70, "inner": 34, "count": 1}),
+    ],
+    ids=str,
+)
+def test_formats_and_activations(device, quant, options):
+    check_shared(random_model(device, quant, **options), 5, device)
+
+
+def test_more_row_tiles_than_a_band(device):
+    check_shared(random_model(device, count=1, hidden=264, inner=8), 9 * 64 + 1, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 33, 128, 1100])
+@pytest.mark.parametrize("quant", [None, *WEIGHT_FORMATS])
+def test_every_tile_shape(device, quant, rows):
+    check_shared(random_model(device, quant, hidden=2880, inner=1024), rows, device)
+
+
+@pytest.mark.parametrize(
+    ("quant", "sent"),
+    [(None, None), (None, "fp8_per_group"), ("fp8_per_block", "fp8_per_token"), ("mxfp4", None)],
+)
+def test_routed_experts_follow_their_counts(device, quant, sent):
+    counts = [0, 70, 1, 0]
+    model = random_model(device, quant, count=4, hidden=160, inner=32)
+    tokens, scales = normal((4, 70, 160)).to(device), None
+    exact = model.exact(tokens.cpu())
+    if sent:
+        tokens, scales = symfuse.quantize(tokens, sent)
+        exact = model.exact(symfuse.dequantize(tokens, scales, sent).cpu(), tokens.dtype)
+    on_device = torch.tensor(counts, dtype=torch.int32, device=device)
+    out = run_routed(tokens, on_device, model.experts, token_scales=scales, dtype=BF16)
+    for expert, count in enumerate(counts):
+        model.assert_close(out[expert, :count], exact[expert, :count])
+        assert_same_bits(out[expert, count:], junk((70 - count, 160), BF16, "cpu"))
+
+
+@pytest.mark.parametrize("quant", WEIGHT_FORMATS)
+def test_quantised_weights_are_within_half_a_step(device, quant):
+    weight = uneven((3, 130, 160)) * 2.0**-12
+    weight[1] = 0
+    values, scales = (t.cpu() for t in quantize_experts(weight.to(device), quant))
+    shape = {"tensor": (3,), "channel": (3, 130, 1), "block": (3, 2, 2), "mxfp4": (3, 130, 5)}
+    assert scales.shape == shape[quant.split("_")[-1]]
+    error = (Weights(values, scales).exact() - weight.double()).abs()
+    amax = weight.double().abs().amax(2 if "channel" in quant else (1, 2), keepdim=True)
+    half_step = {"fp8": weight.abs() / 16 + amax / 448 / 1024, "int": amax / 254, "mxf": amax / 4}
+    assert (error <= half_step[quant[:3]] * (1 + 2**-12)).all()
+
+
+def weights(dtype=BF16, **changes):
+    given = {"w1": torch.zeros(2, 8, 6).to(dtype), "w2": torch.zeros(2, 6, 4).to(dtype)}
+    return given | changes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (weights(w1=None), TypeError, "w1 must be a tensor"),
+        (weights(torch.float64), TypeError, "w1 has dtype torch.float64"),
+        (weights(w2=torch.zeros(2, 6, 4)), TypeError, "w2 has dtype"),
+        (weights(FP32, w1=torch.zeros(8, 6)), ValueError, "3 dimensions"),
+        (weights(FP32, w1=torch.zeros(2, 7, 6)), ValueError, r"\[E, 2I, D\]"),
+        (weights(torch.uint8), ValueError, "two fp4 a byte"),
+        ({"w1": torch.zeros(0, 8, 6), "w2": torch.zeros(0, 6, 4)}, ValueError, "an expert"),
+        (weights(activation="relu"), ValueError, "unknown activation 'relu'"),
+        (weights(w1_scale=torch.ones(2)), ValueError, "takes no w1_scale"),
+        (weights(FP8, w1_scale=torch.ones(2)), ValueError, "needs w2_scale"),
+        (weights(FP8, w1_scale=torch.ones(2).half()), TypeError, "w1_scale has dtype"),
+        (weights(torch.int8, w1_scale=torch.ones(2, 1, 1)), ValueError, r"\[2\] or \[2, 8, 1\]$"),
+        (weights(w2_smooth=torch.ones(2, 1, 6)), ValueError, r"w2_smooth .* \[2, 1, 4\]"),
+    ],
+)
+def test_bad_experts_are_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        Experts(**arguments)
+
+
+def test_bad_weights_are_not_quantised():
+    with pytest.raises(ValueError, match="unknown weight format 'fp8_per_token'"):
+        quantize_experts(torch.zeros(1, 4, 4), "fp8_per_token")
+    with pytest.raises(ValueError, match=r"\[E, N, K\]"):
+        quantize_experts(torch.zeros(4, 4), "mxfp4")
