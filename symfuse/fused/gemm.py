@@ -55,7 +55,7 @@ class Storage(Constant):
 class Operand(NamedTuple):
     """A stack of matrices. Without a format, `scales` is any pointer."""
 
-    values: tl.tensor
+    data: tl.tensor
     scales: tl.tensor
     stride: int
     """Rows from one matrix to the next. Zero repeats one matrix."""
@@ -145,7 +145,7 @@ def matrix_of(stack: Operand, index: tl.tensor) -> Operand:
     storage = stack.storage
     scale_rows = (stack.stride + (storage.rows_per_scale - 1)) // storage.rows_per_scale
     return Operand(
-        stack.values + index * stack.stride * (storage.width // storage.packed),
+        stack.data + index * stack.stride * (storage.width // storage.packed),
         stack.scales + index * scale_rows * storage.scales_per_row,
         stack.stride,
         storage,
@@ -174,13 +174,13 @@ def _load_values(
 ) -> tl.tensor:
     """A block as `tl.dot` takes it. fp4 becomes `DTYPE`, scales included."""
     storage = x.storage
-    values = x.values
+    values = x.data
     if ARCH.backend != "cpu":
         # Typed at the pointer, the block goes from shared memory straight to the matrix units.
         if storage.element == "e4m3fn":
-            values = x.values.to(tl.pointer_type(tl.float8e4nv))
+            values = x.data.to(tl.pointer_type(tl.float8e4nv))
         elif storage.element == "e4m3fnuz":
-            values = x.values.to(tl.pointer_type(tl.float8e4b8))
+            values = x.data.to(tl.pointer_type(tl.float8e4b8))
     block = _load_columns(
         values, lines, step, DEPTH // storage.packed, storage.width // storage.packed
     )
@@ -236,7 +236,7 @@ def add_product(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """`total + a[rows] @ b[columns].T` in fp32. Both have one type, unless `b` is fp4."""
-    DTYPE: tl.constexpr = a.values.dtype.element_ty
+    DTYPE: tl.constexpr = a.data.dtype.element_ty
     STEPS: tl.constexpr = (a.storage.width + BLOCKS.depth - 1) // BLOCKS.depth
     STAGES: tl.constexpr = BLOCKS.stages
     SCALED: tl.constexpr = b.storage.element != ""

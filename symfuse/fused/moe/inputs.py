@@ -18,7 +18,7 @@ from symfuse.runtime.device.floats import narrow, widen
 
 @triton.jit
 def _read(x: Operand, row: tl.tensor, tile: Tile, PLANES: tl.constexpr) -> tl.tensor:
-    rows = load_rows(x.values + row * PLANES.values.width, tile, PLANES.values)
+    rows = load_rows(x.data + row * PLANES.values.width, tile, PLANES.values)
     if x.storage.element != "":
         scales = load_rows(x.scales + row * PLANES.scales.width, tile, PLANES.scales)
         rows = dequantize_tile((rows, scales), 1.0, x.storage.form)
@@ -38,8 +38,8 @@ def _write(
         rows, scales = quantize_tile(rows, 1.0, x.storage.width, x.storage.form, ARCH)
         store_rows(x.scales + row * PLANES.scales.width, tile, scales, PLANES.scales)
     else:
-        rows = narrow(rows, x.values.dtype.element_ty, ARCH)
-    store_rows(x.values + row * PLANES.values.width, tile, rows, PLANES.values)
+        rows = narrow(rows, x.data.dtype.element_ty, ARCH)
+    store_rows(x.data + row * PLANES.values.width, tile, rows, PLANES.values)
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Op
     form, width = layer.input_format, x.storage.width
     wanted = form.element.dtype if form else dtype
     if layer.smooth is None:
-        if x.values.dtype == wanted:
+        if x.data.dtype == wanted:
             return x
         if not x.stride:
             groups = groups._replace(count=1)

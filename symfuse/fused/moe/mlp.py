@@ -139,7 +139,7 @@ def _blocks(groups: Groups, x: Operand, weights: Operand) -> Blocks:
     if groups.counts is not None:
         rows = min(rows, _ROUTED_ROWS)
     return choose_blocks(
-        *(rows, weights.stride, x.storage, weights.storage, x.values.itemsize, groups.arch),
+        *(rows, weights.stride, x.storage, weights.storage, x.data.itemsize, groups.arch),
         programs=ceil_div(FULL_GRID, groups.count),
     )
 

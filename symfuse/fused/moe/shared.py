@@ -78,7 +78,7 @@ def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tenso
     each = max(ceil_div(len(out), fabric.world_size), 1)  # An empty call still meets its peers.
     blocks = choose_blocks(
         *(next_power_of_2(each), experts.hidden, hidden.storage, w2.storage),
-        *(hidden.values.itemsize, fabric.arch),
+        *(hidden.data.itemsize, fabric.arch),
         programs=min(fabric.programs, FULL_GRID),
         area=min(fabric.slot_bytes // out.itemsize, 128 * 128),
     )
