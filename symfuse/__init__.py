@@ -8,6 +8,9 @@ from symfuse.comms.reduce_scatter import reduce_scatter
 from symfuse.fused.all_gather_quant import all_gather_quant
 from symfuse.fused.all_reduce_quant import all_reduce
 from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
+from symfuse.fused.moe.combine import combine
+from symfuse.fused.moe.dispatch import DispatchResult, dispatch
+from symfuse.fused.moe.routing import DispatchHandle, moe_heap_size
 from symfuse.fused.norm import NormResult
 from symfuse.fused.quant.formats import Quant, is_supported
 from symfuse.fused.quantize import dequantize, quantize
@@ -26,6 +29,8 @@ from symfuse.runtime.version import __version__
 
 __all__ = [
     "Context",
+    "DispatchHandle",
+    "DispatchResult",
     "HeapExhaustedError",
     "MismatchError",
     "NormResult",
@@ -41,9 +46,12 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
+    "combine",
     "dequantize",
+    "dispatch",
     "init",
     "is_supported",
+    "moe_heap_size",
     "quantize",
     "reduce_scatter",
     "reduce_scatter_rmsnorm",

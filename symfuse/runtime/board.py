@@ -109,4 +109,10 @@ class Board:
                 f"on rank {rank}, {call} overlapped another call on the same context: "
                 "order graph replays with other work, or give each stream its own context"
             )
+        if fault == Fault.EXPERT:
+            stray = self._column(layout.STRAY_ID)[rank]
+            return SymfuseError(
+                f"rank {rank}'s topk_ids has the id {stray}, which is neither -1 nor an expert's, "
+                f"in {call}"
+            )
         return SymfuseError(f"rank {rank} left the context with an exception")

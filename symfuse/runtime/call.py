@@ -90,6 +90,11 @@ class Call:
         if kind is None and self.fabric.arch.backend == "cpu":
             calls.raise_if_failed()
 
+    @property
+    def number(self) -> int:
+        """Its place among the context's calls."""
+        return self._calls.count
+
     def record(self, path: str, nbytes: int) -> None:
         """Count this call in the statistics, unless it ends in an error."""
         self._recorded = path, nbytes

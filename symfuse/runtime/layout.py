@@ -44,6 +44,7 @@ OWN_SIGNATURE: Final = 1
 PEER_SIGNATURE: Final = 2
 REFUSED: Final = 3  # 1 << 48 | first << 24 | last count of the latest run of refused calls.
 CLOSED: Final = 4
+STRAY_ID: Final = 5  # An expert id that is out of range. Written before the verdict.
 
 
 class Fault(IntEnum):
@@ -57,6 +58,7 @@ class Fault(IntEnum):
     MISMATCH = 6
     SIZES = 7  # The peer sends more or less than this rank expects.
     OVERLAP = 8
+    EXPERT = 9  # A token names an expert that does not exist.
 
 
 def packet_programs(world_size: int) -> int:

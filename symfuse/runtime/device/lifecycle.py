@@ -12,6 +12,7 @@ from symfuse.runtime.layout import Fault
 
 _POISONED = tl.constexpr(Fault.POISONED.value)
 _OVERLAP = tl.constexpr(Fault.OVERLAP.value)
+_EXPERT = tl.constexpr(Fault.EXPERT.value)
 
 
 @triton.jit
@@ -54,6 +55,14 @@ def finish(link: Link) -> None:
     else:
         _report(link)
         _poison_results(frame)
+
+
+@triton.jit
+def reject_expert(link: Link, condition: tl.tensor, stray: tl.tensor) -> Link:
+    """Fail if `condition`, with an error that names the id `stray`, or another program's."""
+    record = link.frame.board + link.frame.rank * (8 * layout.RECORD_WORDS)
+    tl.store(record.to(tl.pointer_type(tl.int64)) + layout.STRAY_ID, stray, condition)
+    return with_fault(link, condition, _EXPERT, 0)
 
 
 @triton.jit

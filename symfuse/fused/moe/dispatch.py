@@ -1,0 +1,379 @@
+"""Dispatch. A token goes once to each rank that needs it, which copies it to its experts.
+
+An expert's rows are in the order of source rank, then token. A local kernel first finds each
+token's *turn* among this rank's tokens at each of its experts. The totals travel with the tokens,
+so a receiver can place any token by itself: one trip, no atomics, and the same order every time.
+
+A mailbox holds a header, then a record for each token of the round: a label, which every rank
+gets, and the token's planes, which are written only for the ranks that need them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.arguments import check_tensor, dense
+from symfuse.fused.moe.routing import (
+    DispatchHandle,
+    Routes,
+    checked_shape,
+    first_choices,
+    plan_rounds,
+    read_depths,
+    tokens_in_round,
+)
+from symfuse.fused.outputs import Planes
+from symfuse.fused.quant.codec import quantize_tile
+from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of
+from symfuse.fused.rows import FLOATS, Matrix, check_rows, rows_of
+from symfuse.fused.tiles import Tile, load_rows, store_rows
+from symfuse.runtime import kernels
+from symfuse.runtime.arch import Arch
+from symfuse.runtime.call import Call
+from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.floats import widen
+from symfuse.runtime.device.lifecycle import begin, finish, reject_expert
+from symfuse.runtime.device.link import Frame, Link, healthy, pointer_at
+from symfuse.runtime.device.target import admit_next_kernel, await_stream
+
+_BLOCK = tl.constexpr(256)
+
+
+class Batch(NamedTuple):
+    """This rank's tokens and their choices."""
+
+    count: tl.tensor
+    x: tl.tensor
+    ids: tl.tensor
+    weights: tl.tensor
+    turns: tl.tensor
+    """For each choice, how many earlier tokens chose that expert."""
+    totals: tl.tensor
+    """For each expert of every rank, how many tokens chose it."""
+
+
+@triton.jit
+def _turns_kernel(batch: Batch, SHAPE: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """A program for each expert. A token that names it twice has one turn, and so one row."""
+    await_stream(ARCH)
+    admit_next_kernel(ARCH)
+    expert, choice = tl.program_id(0), tl.arange(0, SHAPE.choice_block)[None, :]
+    total = tl.full((), 0, tl.int32)
+    for first in range(0, batch.count, 2048 // SHAPE.choice_block):
+        token = first + tl.arange(0, 2048 // SHAPE.choice_block)[:, None]
+        at = token * SHAPE.top_k + choice
+        match = (
+            tl.load(batch.ids + at, (token < batch.count) & (choice < SHAPE.top_k), -1) == expert
+        )
+        chose = tl.max(match.to(tl.int32), axis=1)
+        tl.store(batch.turns + at, (total + tl.cumsum(chose, 0) - 1)[:, None], match)
+        total += tl.sum(chose)
+    tl.store(batch.totals + expert, total)
+
+
+@triton.jit
+def _part(mailbox: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return pointer_at(mailbox.to(tl.int64) + offset, DTYPE)
+
+
+@triton.jit
+def _send_header(link: Link, batch: Batch, SHAPE: tl.constexpr) -> None:
+    rank = tl.arange(0, SHAPE.rank_block)
+    tl.store(outbox(link, rank, tl.int32), batch.count.to(tl.int32), rank < SHAPE.world)
+    for first in range(0, SHAPE.world * SHAPE.experts, _BLOCK):
+        expert = first + tl.arange(0, _BLOCK)
+        exists = expert < SHAPE.world * SHAPE.experts
+        header = outbox(link, expert // SHAPE.experts, tl.int32)
+        tl.store(
+            header + 1 + expert % SHAPE.experts, tl.load(batch.totals + expert, exists), exists
+        )
+
+
+@triton.jit
+def _send_label(
+    link: Link, batch: Batch, token: tl.tensor, record: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return a bit for each rank that needs the token, and its ids that are out of range, or 0."""
+    rank, choice = tl.arange(0, SHAPE.rank_block), tl.arange(0, SHAPE.choice_block)
+    at, exists = token * SHAPE.top_k + choice, choice < SHAPE.top_k
+    given = tl.load(batch.ids + at, exists, -1)
+    valid = (given >= 0) & (given < SHAPE.world * SHAPE.experts)
+    ids = tl.where(valid, given, -1).to(tl.int32)
+    turns = tl.load(batch.turns + at, exists, 0)
+    weights = widen(tl.load(batch.weights + at, exists, 0)).to(tl.int32, bitcast=True)
+
+    label = _part(outbox(link, rank, tl.int32), record, tl.int32)[:, None] + choice[None, :]
+    live = (rank < SHAPE.world)[:, None] & exists[None, :]
+    tl.store(label, ids[None, :], live)
+    tl.store(label + SHAPE.top_k, turns[None, :], live)
+    tl.store(label + 2 * SHAPE.top_k, weights[None, :], live)
+
+    owns = valid[None, :] & (ids[None, :] // SHAPE.experts == rank[:, None])
+    targets = tl.sum(tl.max(owns.to(tl.int32), axis=1) << rank)
+    return targets, tl.where(valid | (given == -1), 0, given).to(tl.int64)
+
+
+@triton.jit
+def _send_planes(
+    link: Link, planes: tl.tuple, blocks: tl.tuple, targets: tl.tensor, start: tl.tensor
+) -> None:
+    for i in tl.static_range(len(planes)):
+        for rank in tl.static_range(len(link.frame.heaps)):
+            row = _part(outbox(link, rank, tl.int32), start, planes[i].pointer.dtype.element_ty)
+            store_rows(row, Tile(0, 1, 1), blocks[i], planes[i].rows, (targets >> rank) & 1 != 0)
+        start += planes[i].rows.padded_bytes
+
+
+@triton.jit
+def _read_label(
+    link: Link,
+    routes: Routes,
+    token: tl.tensor,
+    brought: tl.tensor,
+    record: tl.tensor,
+    capacity: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Enter into `routes` those choices of each rank's `token` whose experts are here."""
+    rank, choice = tl.arange(0, SHAPE.rank_block), tl.arange(0, SHAPE.choice_block)[None, :]
+    label = _part(inbox(link, rank, tl.int32), record, tl.int32)[:, None] + choice
+    live = (token < brought)[:, None] & (choice < SHAPE.top_k)
+    expert = tl.load(label, live, -1) - link.frame.rank.to(tl.int32) * SHAPE.experts
+    rows = expert * capacity.to(tl.int32) + tl.load(label + SHAPE.top_k, live, 0)
+    weights = tl.load(label + 2 * SHAPE.top_k, live, 0).to(tl.float32, bitcast=True)
+    here = (expert >= 0) & (expert < SHAPE.experts)
+    for earlier in tl.static_range(len(link.frame.heaps) - 1):
+        totals = inbox(link, earlier, tl.int32) + 1
+        rows += tl.load(totals + expert, here & (rank > earlier)[:, None], 0)
+
+    at = first_choices(token, SHAPE)[:, None] + tl.cumsum(here.to(tl.int32), 1) - 1
+    tl.store(routes.rows + at, rows, here)
+    tl.store(routes.weights + at, weights, here)
+    depths = tl.sum(here.to(tl.int32), axis=1)
+    tl.store(routes.depths + token * SHAPE.world + rank, depths, rank < SHAPE.world)
+
+
+@triton.jit
+def _place(
+    link: Link,
+    plane: Matrix,
+    routes: Routes,
+    token: tl.tensor,
+    start: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Copy one plane of each rank's `token` to the rows of its experts."""
+    WIDTH: tl.constexpr = plane.rows.width
+    BLOCK: tl.constexpr = min(SHAPE.column_block, plane.rows.block)
+    mailboxes = inbox(link, tl.arange(0, SHAPE.rank_block), tl.int32)
+    sources = _part(mailboxes, start, plane.pointer.dtype.element_ty)[:, None]
+    depths = read_depths(routes, token, SHAPE)
+    deepest = tl.max(depths)
+    for done in range(0, WIDTH, BLOCK):
+        column = done + tl.arange(0, BLOCK)[None, :]
+        block = tl.load(sources + column, (depths > 0)[:, None] & (column < WIDTH))
+        for choice in range(deepest):
+            rows = tl.load(routes.rows + first_choices(token, SHAPE) + choice, choice < depths, 0)
+            places = plane.pointer + rows.to(tl.int64)[:, None] * WIDTH + column
+            tl.store(places, block, (choice < depths)[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def _count_rows(link: Link, counts: tl.tensor, SHAPE: tl.constexpr) -> None:
+    """After a fault they are zero, since the kernels that follow index by them."""
+    for first in range(0, SHAPE.experts, _BLOCK):
+        expert = first + tl.arange(0, _BLOCK)
+        total = tl.zeros_like(expert)
+        for rank in tl.static_range(len(link.frame.heaps)):
+            totals = inbox(link, rank, tl.int32) + 1
+            total += tl.load(totals + expert, healthy(link) & (expert < SHAPE.experts), 0)
+        tl.store(counts + expert, total, expert < SHAPE.experts)
+
+
+@triton.jit
+def _dispatch_kernel(
+    frame: Frame,
+    batch: Batch,
+    planes: tl.tuple,
+    counts: tl.tensor,
+    routes: Routes,
+    capacity: tl.tensor,
+    per_round: tl.tensor,
+    RECORD: tl.constexpr,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    link = begin(frame)
+    rank = tl.arange(0, SHAPE.rank_block)
+    first = tl.program_id(0).to(tl.int64)
+    longest = first + 1  # Until the first round's headers tell, the same to all twins.
+    while first < longest:
+        if healthy(link):
+            _send_header(link, batch, SHAPE)
+            strays = tl.zeros_like(tl.arange(0, SHAPE.choice_block)).to(tl.int64)
+            for i in range(tokens_in_round(first, batch.count, per_round)):
+                token, record = first + i * tl.num_programs(0), SHAPE.header_bytes + i * RECORD
+                row = load_rows(batch.x + token * ROWS.width, Tile(0, 1, 1), ROWS)
+                targets, found = _send_label(link, batch, token, record, SHAPE)
+                if FORMAT is None:
+                    blocks = (row,)
+                else:
+                    blocks = quantize_tile(widen(row), 1.0, ROWS.width, FORMAT, frame.arch)
+                _send_planes(link, planes, blocks, targets, record + SHAPE.label_bytes)
+                tl.store(routes.targets + token, targets)
+                strays = tl.where(found != 0, found, strays)
+            stray = tl.where(tl.min(strays) < 0, tl.min(strays), tl.max(strays))
+            link = reject_expert(link, stray != 0, stray)
+
+        link = barrier(link)
+        brought = tl.load(inbox(link, rank, tl.int32), healthy(link) & (rank < SHAPE.world), 0)
+        longest = tl.max(brought).to(tl.int64)  # Zero after a fault, which ends every loop.
+        for i in range(tokens_in_round(first, longest, per_round)):
+            token, record = first + i * tl.num_programs(0), SHAPE.header_bytes + i * RECORD
+            _read_label(link, routes, token, brought, record, capacity, SHAPE)
+        tl.debug_barrier()  # Threads read routes that other threads have written.
+        for i in range(tokens_in_round(first, longest, per_round)):
+            start = SHAPE.header_bytes + i * RECORD + SHAPE.label_bytes
+            for p in tl.static_range(len(planes)):
+                _place(link, planes[p], routes, first + i * tl.num_programs(0), start, SHAPE)
+                start += planes[p].rows.padded_bytes
+        first += per_round * tl.num_programs(0)
+
+    if tl.program_id(0) == 0:
+        _count_rows(link, counts, SHAPE)
+        tl.store(routes.longest, longest.to(tl.int32))
+    finish(link)
+
+
+class DispatchResult(NamedTuple):
+    tokens: torch.Tensor
+    """`[local experts, world_size * max_tokens, hidden]`. Rows past `counts` are undefined."""
+    scales: torch.Tensor | None
+    """The tokens' scales, or None without `quant`."""
+    counts: torch.Tensor
+    """`[local experts]`, int32, on the device."""
+    handle: DispatchHandle
+
+
+class Dispatch:
+    """A dispatch whose arguments have been checked, and that has launched nothing yet."""
+
+    def __init__(
+        self,
+        call: Call,
+        ctx: Context,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        num_experts: int,
+        max_tokens: int,
+        quant: QuantLike | None,
+    ) -> None:
+        count, hidden = check_rows("x", x, ctx.device)
+        check_tensor("topk_ids", ids, ctx.device, dtypes=(torch.int32, torch.int64))
+        if x.dim() != 2 or ids.dim() != 2 or len(ids) != count:
+            raise ValueError(
+                "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
+                f"got {list(x.shape)} and {list(ids.shape)}"
+            )
+        check_tensor("topk_weights", weights, ctx.device, dtypes=FLOATS, shape=ids.shape)
+        shape = checked_shape(ctx.world_size, num_experts, ids.shape[1], max_tokens)
+        if count > max_tokens:
+            raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
+        form = None if quant is None else _wire_format(quant, call.fabric.arch)
+
+        def ints(*size: int) -> torch.Tensor:
+            return torch.empty(size, dtype=torch.int32, device=ctx.device)
+
+        self._call, self._form = call, form
+        self._rows = rows_of(hidden, x.itemsize, form, alone=True)
+        self._capacity = ctx.world_size * max_tokens
+        self._planes = Planes(None, (shape.experts, self._capacity), x, self._rows, form, 1.0)
+        payload = self._planes.row_bytes
+        self._rounds = plan_rounds(call, shape, max_tokens, hidden * x.itemsize, payload)
+        self._agreed = {
+            "num_experts": num_experts,
+            "top_k": shape.top_k,
+            "max_tokens": max_tokens,
+            "hidden": hidden,
+            "dtype": x.dtype,
+            "quant": form,
+        }
+        self._counts = ints(shape.experts)
+        self._batch = Batch(
+            count, dense(x), dense(ids), dense(weights), ints(*ids.shape), ints(num_experts)
+        )
+        rows = ints(max_tokens, shape.world, shape.top_k)
+        routes = Routes(
+            longest=ints(1),
+            targets=ints(max_tokens),
+            depths=ints(max_tokens, shape.world),
+            rows=rows,
+            weights=torch.empty_like(rows, dtype=torch.float32),
+        )
+        self._handle = DispatchHandle(ctx, call.number, shape, max_tokens, count, routes)
+
+    def launch(self) -> DispatchResult:
+        fabric, planes, shape = self._call.fabric, self._planes, self._handle._shape
+        kernels.launch(
+            _turns_kernel,
+            shape.world * shape.experts,
+            (self._batch,),
+            {"SHAPE": shape, "ARCH": fabric.arch},
+            device=fabric.device,
+            arch=fabric.arch,
+        )
+        self._call.launch(
+            _dispatch_kernel,
+            self._rounds.programs,
+            *(self._batch, planes.matrices(), self._counts, self._handle._routes),
+            *(self._capacity, self._rounds.tokens),
+            agreed=self._agreed,
+            results=planes.buffers,
+            lanes=self._rounds.lanes,
+            RECORD=shape.record_bytes(planes.row_bytes),
+            SHAPE=shape,
+            ROWS=self._rows,
+            FORMAT=self._form,
+        )
+        self._call.record("streamed", self._batch.x.nbytes)
+        tokens, scales, _ = planes.deliver()
+        return DispatchResult(tokens, scales, self._counts, self._handle)
+
+
+def _wire_format(quant: QuantLike, arch: Arch) -> Format:
+    quant = as_quant(quant)
+    if quant.name not in ("fp8_per_token", "fp8_per_group"):
+        raise ValueError(f"tokens travel as fp8_per_token or fp8_per_group, not as {quant.name}")
+    if quant.ue8m0 or quant.layout != "row_major":
+        raise ValueError("dispatched tokens have row-major fp32 scales: leave out layout and ue8m0")
+    return format_of(quant, arch)
+
+
+def dispatch(
+    x: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    ctx: Context,
+    *,
+    num_experts: int,
+    max_tokens: int,
+    quant: QuantLike | None = None,
+) -> DispatchResult:
+    """Send this rank's tokens to their experts, and receive the tokens of this rank's experts.
+
+    Args:
+        x: `[tokens, hidden]`, with 0 to `max_tokens` tokens. Ranks may differ in that number.
+        topk_ids: `[tokens, top_k]`. -1 is no expert, and an id may repeat.
+        topk_weights: `[tokens, top_k]`, which `combine` applies.
+        num_experts: over all ranks. Each holds an equal, contiguous range.
+        quant: "fp8_per_token" or "fp8_per_group", to send and return the tokens in that format.
+    """
+    with start_call(ctx, "dispatch") as call:
+        checked = Dispatch(call, ctx, x, topk_ids, topk_weights, num_experts, max_tokens, quant)
+        return checked.launch()

@@ -1,0 +1,175 @@
+"""What dispatch and combine share: a layer's sizes, the handle, and the use of the workspace.
+
+Token `t` of every rank belongs to program `t % programs`, so a few tokens still spread over the
+grid. A round takes as many of a program's tokens as a mailbox holds, and costs one barrier.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.plan import mailbox_bytes
+from symfuse.fused.rows import FLOATS, MAX_HIDDEN
+from symfuse.runtime import layout
+from symfuse.runtime.call import Call
+from symfuse.runtime.constant import Constant
+from symfuse.runtime.context import Context
+from symfuse.runtime.errors import HeapExhaustedError
+from symfuse.runtime.heap import MAX_WORKSPACE
+from symfuse.runtime.sizes import format_size, next_power_of_2, round_up
+
+MAX_TOP_K = 64
+MAX_EXPERTS = 1 << 16
+_LINE = 128  # Bytes. Each part of a mailbox starts a cache line.
+_TILE = 16384  # Elements, over all ranks' rows, that a program moves at a time.
+
+
+@dataclass(frozen=True)
+class Shape(Constant):
+    """A layer's compile-time sizes."""
+
+    world: int
+    experts: int
+    """On each rank."""
+    top_k: int
+
+    @property
+    def rank_block(self) -> int:
+        return next_power_of_2(self.world)
+
+    @property
+    def choice_block(self) -> int:
+        return next_power_of_2(self.top_k)
+
+    @property
+    def column_block(self) -> int:
+        return _TILE // self.rank_block
+
+    @property
+    def header_bytes(self) -> int:
+        """The sender's number of tokens, then how many of them chose each of these experts."""
+        return round_up(4 * (1 + self.experts), _LINE)
+
+    @property
+    def label_bytes(self) -> int:
+        """A token's ids, its turns at those experts, and its weights."""
+        return round_up(4 * 3 * self.top_k, _LINE)
+
+    def record_bytes(self, payload: int) -> int:
+        return self.label_bytes + round_up(payload, _LINE)
+
+
+class Routes(NamedTuple):
+    """Where the tokens went. Dispatch writes it on the device, and combine reads it there."""
+
+    longest: tl.tensor
+    """The most tokens that any rank brought."""
+    targets: tl.tensor
+    """`[max_tokens]`: for this rank's tokens, a bit for each rank that got them."""
+    depths: tl.tensor
+    """`[max_tokens, world]`: for each rank's tokens, how many of their choices are here."""
+    rows: tl.tensor
+    """`[max_tokens, world, top_k]`: those choices' rows among the grouped tokens."""
+    weights: tl.tensor
+    """Likewise, their weights."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DispatchHandle:
+    """What `combine` needs to undo a `dispatch`. It is opaque, and may be used more than once."""
+
+    _ctx: Context
+    _call_number: int
+    _shape: Shape
+    _max_tokens: int
+    _tokens: int
+    _routes: Routes
+
+
+class Rounds(NamedTuple):
+    programs: int
+    lanes: int
+    tokens: int
+    """A program's tokens in one round."""
+
+
+def check_count(name: str, value: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not 1 <= value <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+
+
+def checked_shape(world_size: int, num_experts: int, top_k: int, max_tokens: int) -> Shape:
+    check_count("num_experts", num_experts, MAX_EXPERTS)
+    check_count("top_k", top_k, MAX_TOP_K)
+    check_count("max_tokens", max_tokens, (2**31 - 1) // num_experts)  # Rows are int32.
+    if num_experts % world_size:
+        raise ValueError(f"{world_size} ranks cannot share num_experts={num_experts} equally")
+    return Shape(world_size, num_experts // world_size, top_k)
+
+
+def _heap_size(shape: Shape, max_tokens: int, payload: int) -> int:
+    # A lane's mailbox loses up to 256 bytes to alignment, and the workspace is a heap's quarter.
+    mailboxes = shape.header_bytes + max_tokens * shape.record_bytes(payload)
+    workspace = 2 * shape.world * (mailboxes + 256 * layout.MAX_PROGRAMS)
+    return round_up(4 * min(workspace, MAX_WORKSPACE), 1 << 20)
+
+
+def moe_heap_size(
+    *,
+    world_size: int,
+    max_tokens: int,
+    hidden: int,
+    num_experts: int,
+    top_k: int,
+    dtype: torch.dtype = torch.bfloat16,
+) -> int:
+    """The `heap_size`, in bytes, for `moe`, `dispatch` and `combine` with these sizes.
+
+    Its workspace holds `max_tokens` from every rank, or is the largest there is. Any number of
+    layers share it. A smaller heap takes more rounds, and is refused if one token does not fit.
+    """
+    check_count("world_size", world_size, layout.MAX_RANKS)
+    check_count("hidden", hidden, MAX_HIDDEN)
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
+    shape = checked_shape(world_size, num_experts, top_k, max_tokens)
+    return _heap_size(shape, max_tokens, hidden * dtype.itemsize)
+
+
+def plan_rounds(call: Call, shape: Shape, max_tokens: int, row_bytes: int, payload: int) -> Rounds:
+    """For tokens of `row_bytes` that take `payload` bytes on the wire."""
+    fabric, record = call.fabric, shape.record_bytes(payload)
+    # Unquantised rows must fit too, or a dispatch would pass whose combine cannot.
+    least = shape.header_bytes + shape.record_bytes(max(row_bytes, payload))
+    if least > fabric.programs * fabric.slot_bytes:
+        raise HeapExhaustedError(
+            f"{call.operation} sends tokens of {format_size(row_bytes)}, which do not fit this "
+            f"heap's workspace: use heap_size='{_heap_size(shape, max_tokens, row_bytes) >> 20}MiB'"
+            ", as moe_heap_size() says"
+        )
+    lanes = call.lanes_for(shape.header_bytes + record)
+    programs = min(fabric.programs // lanes, max_tokens)
+    return Rounds(programs, lanes, max((mailbox_bytes(fabric) - shape.header_bytes) // record, 1))
+
+
+@triton.jit
+def tokens_in_round(first: tl.tensor, count: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """How many of `count` tokens this program has in the round that it starts at `first`."""
+    return tl.minimum(tl.cdiv(tl.maximum(count - first, 0), tl.num_programs(0)), most)
+
+
+@triton.jit
+def read_depths(routes: Routes, token: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    rank = tl.arange(0, SHAPE.rank_block)
+    return tl.load(routes.depths + token * SHAPE.world + rank, rank < SHAPE.world, 0)
+
+
+@triton.jit
+def first_choices(token: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """For each rank's `token`, where its choices start in `Routes.rows` and `Routes.weights`."""
+    return (token * SHAPE.world + tl.arange(0, SHAPE.rank_block)) * SHAPE.top_k

@@ -1,0 +1,39 @@
+"""Expert parallelism, one token at a time. Lists have an entry for each rank."""
+
+import torch
+
+
+def members(ids, expert):
+    """The `(rank, token)` pairs that chose `expert`, in the order of its rows."""
+    return [
+        (rank, token)
+        for rank, choices in enumerate(ids)
+        for token, chosen in enumerate(choices.tolist())
+        if expert in chosen
+    ]
+
+
+def combine(apply, x, ids, weights, per_rank, *, scale=1.0, residual=None):
+    """One rank's result, rounded where specified. `apply(expert, row)` runs an expert."""
+    rows = []
+    for row, chosen, factors in zip(x, ids.tolist(), weights.float(), strict=True):
+        total = torch.zeros(row.shape)
+        for owner in sorted({expert // per_rank for expert in chosen if expert >= 0}):
+            part = torch.zeros(row.shape)
+            for expert, factor in zip(chosen, factors, strict=True):
+                if expert // per_rank == owner:
+                    part += factor * apply(expert, row).float()
+            total += part.to(x.dtype).float()
+        rows.append(total * scale)
+    result = torch.stack(rows) if rows else x.float()
+    return (result if residual is None else result + residual.float()).to(x.dtype)
+
+
+def mixture_float64(apply, x, ids, weights):
+    """The weighted sum of each token's experts, with no rounding. `apply` takes many rows."""
+    result = torch.zeros(x.shape, dtype=torch.float64)
+    for expert in set(ids.flatten().tolist()) - {-1}:
+        result += (weights.double() * (ids == expert)).sum(1, keepdim=True) * apply(
+            expert, x.double()
+        )
+    return result
