@@ -100,8 +100,10 @@ def choose_blocks(
         m, n, programs = 64, 256, 1
     elif itemsize == 4 or b.packed > 1:  # These pass through registers.
         m, n = 64, 64
+    elif arch.shared_kib < 128:
+        m, n = 64, 128
     else:  # Scaled products need a second accumulator.
-        m, n = 128, 256 if arch.name == "sm_90" and not b.form else 128
+        m, n = 128, 256 if arch.name == "sm_90" and rows > 64 and not b.form else 128
     m = min(m, max(next_power_of_2(rows), 16))
     while m * n > max(area, 16 * 32) or (
         n > 32 and ceil_div(rows, m) * ceil_div(columns, n) < programs
@@ -120,7 +122,7 @@ def choose_blocks(
     stages = min(max(room // ((m + n) * depth * itemsize), 2), 4 if large else 8)
     if arch.backend == "hip":  # Its stages wait in registers.
         return Blocks(m, n, depth, 2, 512 if large else 256)
-    return Blocks(m, n, depth, stages, 256 if large else 128)
+    return Blocks(m, n, depth, stages, 256 if large or itemsize == 4 else 128)
 
 
 @triton.jit
@@ -174,6 +176,7 @@ def _load_values(
 ) -> tl.tensor:
     """A block as `tl.dot` takes it. fp4 becomes `DTYPE`, scales included."""
     storage = x.storage
+    FORMAT: tl.constexpr = storage.form
     values = x.data
     if ARCH.backend != "cpu":
         # Typed at the pointer, the block goes from shared memory straight to the matrix units.
@@ -188,10 +191,10 @@ def _load_values(
         scales = _load_columns(
             x.scales, lines, step, DEPTH // storage.group, storage.scales_per_row
         )
-        block = narrow(dequantize_tile((block, scales), 1.0, storage.form), DTYPE, ARCH)
+        block = narrow(dequantize_tile((block, scales), 1.0, FORMAT), DTYPE, ARCH)
     if ARCH.backend == "cpu":  # Its dot is right in neither fp8 nor bf16.
         if block.dtype == tl.uint8:
-            block = decode(block, storage.form.element)
+            block = decode(block, FORMAT.element)
         block = widen(block)
     return block
 

@@ -18,10 +18,11 @@ from symfuse.runtime.device.floats import narrow, widen
 
 @triton.jit
 def _read(x: Operand, row: tl.tensor, tile: Tile, PLANES: tl.constexpr) -> tl.tensor:
+    FORMAT: tl.constexpr = x.storage.form
     rows = load_rows(x.data + row * PLANES.values.width, tile, PLANES.values)
     if x.storage.element != "":
         scales = load_rows(x.scales + row * PLANES.scales.width, tile, PLANES.scales)
-        rows = dequantize_tile((rows, scales), 1.0, x.storage.form)
+        rows = dequantize_tile((rows, scales), 1.0, FORMAT)
     return widen(rows)
 
 
@@ -34,8 +35,9 @@ def _write(
     PLANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    FORMAT: tl.constexpr = x.storage.form
     if x.storage.element != "":
-        rows, scales = quantize_tile(rows, 1.0, x.storage.width, x.storage.form, ARCH)
+        rows, scales = quantize_tile(rows, 1.0, x.storage.width, FORMAT, ARCH)
         store_rows(x.scales + row * PLANES.scales.width, tile, scales, PLANES.scales)
     else:
         rows = narrow(rows, x.data.dtype.element_ty, ARCH)
