@@ -10,7 +10,12 @@ from symfuse.fused.all_reduce_quant import all_reduce
 from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
 from symfuse.fused.moe.combine import combine
 from symfuse.fused.moe.dispatch import DispatchResult, dispatch
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.layer import moe
+from symfuse.fused.moe.module import MoE
 from symfuse.fused.moe.routing import DispatchHandle, moe_heap_size
+from symfuse.fused.moe.shared import shared_expert
+from symfuse.fused.moe.weights import quantize_experts
 from symfuse.fused.norm import NormResult
 from symfuse.fused.quant.formats import Quant, is_supported
 from symfuse.fused.quantize import dequantize, quantize
@@ -31,8 +36,10 @@ __all__ = [
     "Context",
     "DispatchHandle",
     "DispatchResult",
+    "Experts",
     "HeapExhaustedError",
     "MismatchError",
+    "MoE",
     "NormResult",
     "PeerTimeoutError",
     "Quant",
@@ -51,9 +58,12 @@ __all__ = [
     "dispatch",
     "init",
     "is_supported",
+    "moe",
     "moe_heap_size",
     "quantize",
+    "quantize_experts",
     "reduce_scatter",
     "reduce_scatter_rmsnorm",
     "shard_range",
+    "shared_expert",
 ]

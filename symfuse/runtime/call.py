@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -98,6 +99,10 @@ class Call:
     def record(self, path: str, nbytes: int) -> None:
         """Count this call in the statistics, unless it ends in an error."""
         self._recorded = path, nbytes
+
+    def alongside(self, work: Callable[[], None]) -> AbstractContextManager[None]:
+        """Let local `work` run while the launches of a `with` block do."""
+        return self._calls.streams.alongside(work)
 
     def lanes_for(self, mailbox_bytes: int) -> int:
         """How many lanes a program must pool to have mailboxes of this size."""

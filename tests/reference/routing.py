@@ -29,11 +29,7 @@ def combine(apply, x, ids, weights, per_rank, *, scale=1.0, residual=None):
     return (result if residual is None else result + residual.float()).to(x.dtype)
 
 
-def mixture_float64(apply, x, ids, weights):
-    """The weighted sum of each token's experts, with no rounding. `apply` takes many rows."""
-    result = torch.zeros(x.shape, dtype=torch.float64)
-    for expert in set(ids.flatten().tolist()) - {-1}:
-        result += (weights.double() * (ids == expert)).sum(1, keepdim=True) * apply(
-            expert, x.double()
-        )
-    return result
+def mixture(outputs, ids, weights):
+    """Each token's weighted sum, in float64, of `outputs [experts, tokens, hidden]`."""
+    chosen = ids == torch.arange(len(outputs))[:, None, None]
+    return ((chosen * weights.double()).sum(2, keepdim=True) * outputs).sum(0)

@@ -39,6 +39,7 @@ from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish, reject_expert
 from symfuse.runtime.device.link import Frame, Link, healthy, pointer_at
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
+from symfuse.runtime.sizes import ceil_div
 
 _BLOCK = tl.constexpr(256)
 
@@ -318,7 +319,8 @@ class Dispatch:
         )
         self._handle = DispatchHandle(ctx, call.number, shape, max_tokens, count, routes)
 
-    def launch(self) -> DispatchResult:
+    def launch(self, *, leave_room: bool = False) -> DispatchResult:
+        """With `leave_room`, on half the programs: each fills a processor's registers."""
         fabric, planes, shape = self._call.fabric, self._planes, self._handle._shape
         kernels.launch(
             _turns_kernel,
@@ -330,10 +332,10 @@ class Dispatch:
         )
         self._call.launch(
             _dispatch_kernel,
-            self._rounds.programs,
+            min(self._rounds.programs, ceil_div(fabric.programs, 1 + leave_room)),
             *(self._batch, planes.matrices(), self._counts, self._handle._routes),
             *(self._capacity, self._rounds.tokens),
-            agreed=self._agreed,
+            agreed=self._agreed | ({"shared": "given"} if leave_room else {}),
             results=planes.buffers,
             lanes=self._rounds.lanes,
             RECORD=shape.record_bytes(planes.row_bytes),
