@@ -48,7 +48,7 @@ class Model(NamedTuple):
         assert result.dtype == self.dtype
         limit = max(torch.finfo(self.dtype).eps, 2**-18)
         if self.experts.dtype.itemsize == 1 and self.experts.dtype != torch.uint8:
-            limit = 2**-5 if result.is_cuda else 2**-7
+            limit = 2**-5 if result.is_cuda and self.experts.dtype.is_floating_point else 2**-7
         error = (result.cpu().double() - exact).norm(dim=-1)
         assert (error <= limit * exact.norm(dim=-1)).all()
 

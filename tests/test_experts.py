@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import symfuse
-from symfuse.fused.moe.experts import Experts
+from symfuse import Experts, quantize_experts
+from symfuse.fused.gemm import choose_blocks
 from symfuse.fused.moe.mlp import run_routed, run_shared
-from symfuse.fused.moe.weights import quantize_experts
+from symfuse.runtime.arch import ARCHITECTURES
 from tests.experts import WEIGHT_FORMATS, normal, random_model, uneven
 from tests.reference.experts import Weights
 from tests.tensors import assert_same_bits, junk
@@ -40,6 +41,16 @@ def test_formats_and_activations(device, quant, options):
 
 def test_more_row_tiles_than_a_band(device):
     check_shared(random_model(device, count=1, hidden=264, inner=8), 9 * 64 + 1, device)
+
+
+@pytest.mark.parametrize(("quant", "rows"), [(None, 3), ("fp8_per_block", 17)])
+def test_the_narrow_tiles_of_a_gpu(device, monkeypatch, quant, rows):
+    def on_hopper(*args, **options):
+        return choose_blocks(*args[:-1], ARCHITECTURES["sm_90"], **options)
+
+    if device.type == "cpu":
+        monkeypatch.setattr("symfuse.fused.moe.mlp.choose_blocks", on_hopper)
+    check_shared(random_model(device, quant, count=1, inner=72), rows, device)
 
 
 @pytest.mark.gpu

@@ -33,6 +33,7 @@ class Case(ABC):
     rows: int | None = None
     hidden: int | None = None
     quant: str | None = None
+    note: str | None = None  # a setting that a report's points have no field for
 
     def __init__(self, operation: str, options: Options, team: Team) -> None:
         self.operation = operation

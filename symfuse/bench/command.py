@@ -14,6 +14,7 @@ from symfuse.bench import plot, table
 from symfuse.bench.formats import FORMATS
 from symfuse.bench.options import COLLECTIVES, OPERATIONS, PEERS, TUNABLE, Options
 from symfuse.bench.report import Report
+from symfuse.fused.moe.weights import WEIGHT_FORMATS
 from symfuse.launchers.discovery import launched
 from symfuse.launchers.run import run
 from symfuse.runtime.sizes import parse_size
@@ -35,6 +36,16 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         "operations", nargs="*", type=_operation, metavar="OP", help=", ".join(OPERATIONS)
     )
     _add_common_arguments(parser)
+
+    add = parser.add_argument_group("shared-expert").add_argument
+    add("--shared-experts", type=_at_least(1), metavar="E", help="default: 1")
+    add(
+        "--intermediate",
+        type=_at_least(1),
+        metavar="I",
+        help="an expert's channels (default: 2048)",
+    )
+    add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
 
     add = parser.add_argument_group("contenders").add_argument
     add("--algorithm", choices=(*ALGORITHMS, "all"), help="force one, or time each of them too")
@@ -110,6 +121,10 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
 
     if options.min_bytes and options.max_bytes and options.min_bytes > options.max_bytes:
         _refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
+    if (inner := options.intermediate or 0) > _MAX_HIDDEN:
+        _refuse(f"--intermediate is at most {_MAX_HIDDEN}, not {inner}")
+    if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
+        _refuse("mxfp4 weights need even hidden and intermediate sizes")
     for operation in options.operations:
         if operation in COLLECTIVES or operation == "barrier":
             continue

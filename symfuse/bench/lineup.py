@@ -13,6 +13,7 @@ from symfuse.bench.contender import Contender, Ours
 from symfuse.bench.options import PEERS, Options
 from symfuse.bench.peers import flashinfer, nccl, symmetric
 from symfuse.bench.peers.distributed import Distributed
+from symfuse.bench.peers.pytorch import PyTorch
 from symfuse.bench.report import Report
 from symfuse.bench.team import Team, UnavailableError
 from symfuse.runtime.tuning import ALGORITHMS
@@ -49,6 +50,7 @@ class Lineup:
                 entries[name] = functools.partial(self._ours, placement, algorithm)
 
         peers = {
+            "pytorch": lambda: PyTorch(self._ordinary),
             "gloo": self._gloo,
             "nccl": lambda: Distributed(self._team, self._communicators, self._ordinary),
             "torch-symm": lambda: symmetric.Direct(self._memory),
@@ -57,6 +59,8 @@ class Lineup:
             "flashinfer": self._flashinfer,
         }
         usual = [peer for peer in PEERS if not (peer == "gloo" and self._team.on_gpu)]
+        if "shared-expert" not in options.operations:
+            usual.remove("pytorch")
         wanted = usual if options.peers is None else options.peers
         return entries | {name: peers[name] for name in peers if name.split("/")[0] in wanted}
 

@@ -17,9 +17,10 @@ FUSIONS = {
 }
 TUNABLE = FUSIONS | COLLECTIVES
 OPERATIONS = TUNABLE | {name: name for name in ("barrier", "quantize", "dequantize")}
+OPERATIONS["shared-expert"] = "shared_expert"
 
 # In the order they run: those most likely to hang come last.
-PEERS = ("gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
+PEERS = ("pytorch", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,9 @@ class Options:
     dtype: str = "bfloat16"
     reduction: str = "sum"
     quant: str | None = None
+    shared_experts: int = 1
+    intermediate: int | None = None
+    weights: str | None = None
 
     algorithm: str | None = None
     peers: list[str] | None = None

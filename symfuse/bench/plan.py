@@ -6,6 +6,7 @@ import torch
 
 from symfuse.bench.case import Case
 from symfuse.bench.collectives import Barrier, Collective
+from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
 from symfuse.bench.options import COLLECTIVES, Options
 from symfuse.bench.team import Team
@@ -16,6 +17,7 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "all-gather-quant": AllGatherQuant,
     "quantize": Quantize,
     "dequantize": Dequantize,
+    "shared-expert": SharedExpert,
 }
 
 
@@ -48,6 +50,8 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
     most = 8192 if on_gpu else 8  # the interpreter takes seconds over more
     if options.tuning:
         return _geometric(1, most, options.factor)
+    if operation == "shared-expert" and on_gpu:
+        return [16, 128, 1024]
     decode = [1] if operation == "all-reduce-norm" else []
     return [rows for rows in (*decode, 8, 128, 1024, 8192) if rows <= most]
 

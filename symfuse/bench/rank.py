@@ -59,6 +59,7 @@ class Run:
                 "torch": str(torch.__version__),
                 "triton": triton.__version__,
             },
+            notes=list(dict.fromkeys(case.note for case, _ in self._work if case.note)),
             points=[point for _, point in self._work],
         )
         if harness.taking_turns:

@@ -27,6 +27,8 @@ class Distributed(Contender):
         self._token = torch.zeros(1, device=team.device)
 
     def settings(self, case: Case) -> dict[str, Setting]:
+        if case.operation == "shared-expert":
+            raise UnavailableError("it has no such operation")
         bind: Any = self._collective
         if isinstance(case, Rowwise):
             if not (case.sharded or isinstance(case, Norm)):

@@ -19,9 +19,9 @@ _MOST_PROGRAMS = 2048  # Beyond that they take turns, so that unused capacity co
 
 
 class Groups(NamedTuple):
-    """`count` matrices of `capacity` rows. Without `counts`, all rows are in use."""
+    """`experts` matrices of `capacity` rows. Without `counts`, all rows are in use."""
 
-    count: int
+    experts: int
     capacity: int
     counts: torch.Tensor | None
     device: torch.device
@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
     counts: tl.tensor
     """A pointer to each group's rows, or the number that all have."""
-    capacity: int
+    capacity: tl.tensor
     grid: Grid
 
 

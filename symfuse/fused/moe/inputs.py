@@ -90,11 +90,11 @@ def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Op
         if x.data.dtype == wanted:
             return x
         if not x.stride:
-            groups = groups._replace(count=1)
+            groups = groups._replace(experts=1)
 
-    leading = (groups.count, groups.capacity)
+    leading = (groups.experts, groups.capacity)
     values = torch.empty((*leading, width), dtype=wanted, device=groups.device)
-    target = Operand(values, values, groups.capacity * (groups.count > 1), Storage(width, form))
+    target = Operand(values, values, groups.capacity * (groups.experts > 1), Storage(width, form))
     if form:
         shape = (*leading, target.storage.scales_per_row)
         target = target._replace(scales=values.new_empty(shape, dtype=torch.float32))

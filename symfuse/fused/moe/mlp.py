@@ -140,7 +140,7 @@ def _blocks(groups: Groups, x: Operand, weights: Operand) -> Blocks:
         rows = min(rows, _ROUTED_ROWS)
     return choose_blocks(
         *(rows, weights.stride, x.storage, weights.storage, x.data.itemsize, groups.arch),
-        programs=ceil_div(FULL_GRID, groups.count),
+        programs=ceil_div(FULL_GRID, groups.experts),
     )
 
 
@@ -183,7 +183,7 @@ def _run_down(
         *(hidden, w2, out),
         threads=blocks.threads,
         WIDTH=experts.hidden,
-        SUMMED=experts.count // groups.count,
+        SUMMED=experts.count // groups.experts,
         ADD=add,
         BLOCKS=blocks,
     )
@@ -199,7 +199,7 @@ def run_shared(
 ) -> None:
     """Contiguous `out [m, D]` becomes, or gains, the sum of all experts on `x [m, D]`."""
     hidden = run_up(x, x_scales, experts, out.dtype)
-    _run_down(hidden, experts, _groups(experts, len(x))._replace(count=1), out, accumulate)
+    _run_down(hidden, experts, _groups(experts, len(x))._replace(experts=1), out, accumulate)
 
 
 def run_routed(

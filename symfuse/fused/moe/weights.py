@@ -10,7 +10,7 @@ from symfuse.fused.quantize import quantize
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.arch import arch_of
 
-_FORMATS = (
+WEIGHT_FORMATS = (
     "fp8_per_tensor",
     "fp8_per_channel",
     "fp8_per_block",
@@ -29,8 +29,8 @@ def quantize_experts(weight: torch.Tensor, quant: str) -> tuple[torch.Tensor, to
     check_tensor("weight", weight, None, dtypes=FLOATS)
     if weight.dim() != 3 or not weight.numel():
         raise ValueError(f"weight must be [E, N, K] and not empty, got shape {list(weight.shape)}")
-    if quant not in _FORMATS:
-        raise ValueError(f"unknown weight format {quant!r}: use one of {', '.join(_FORMATS)}")
+    if quant not in WEIGHT_FORMATS:
+        raise ValueError(f"unknown weight format {quant!r}: use one of {', '.join(WEIGHT_FORMATS)}")
     if quant == "mxfp4":
         return quantize(weight, quant)
 
