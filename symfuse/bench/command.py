@@ -14,6 +14,7 @@ from symfuse.bench import plot, table
 from symfuse.bench.formats import FORMATS
 from symfuse.bench.options import COLLECTIVES, OPERATIONS, PEERS, TUNABLE, Options
 from symfuse.bench.report import Report
+from symfuse.fused.moe.routing import MAX_EXPERTS, MAX_TOP_K
 from symfuse.fused.moe.weights import WEIGHT_FORMATS
 from symfuse.launchers.discovery import launched
 from symfuse.launchers.run import run
@@ -37,7 +38,9 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_common_arguments(parser)
 
-    add = parser.add_argument_group("shared-expert").add_argument
+    add = parser.add_argument_group("shared-expert, dispatch-combine and moe").add_argument
+    add("--experts", type=_at_least(1), metavar="E", help="routed, over all ranks (default: 256)")
+    add("--top-k", type=_at_least(1), metavar="K", help="experts a token (default: 8)")
     add("--shared-experts", type=_at_least(1), metavar="E", help="default: 1")
     add(
         "--intermediate",
@@ -123,6 +126,10 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
         _refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
     if (inner := options.intermediate or 0) > _MAX_HIDDEN:
         _refuse(f"--intermediate is at most {_MAX_HIDDEN}, not {inner}")
+    if options.top_k > MAX_TOP_K or (options.experts or 0) > MAX_EXPERTS:
+        _refuse(f"--top-k is at most {MAX_TOP_K}, and --experts at most {MAX_EXPERTS}")
+    if options.weights and "moe" in options.operations:
+        _refuse("moe is compared with plain weights: --weights is for shared-expert")
     if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
         _refuse("mxfp4 weights need even hidden and intermediate sizes")
     for operation in options.operations:

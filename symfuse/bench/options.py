@@ -17,7 +17,7 @@ FUSIONS = {
 }
 TUNABLE = FUSIONS | COLLECTIVES
 OPERATIONS = TUNABLE | {name: name for name in ("barrier", "quantize", "dequantize")}
-OPERATIONS["shared-expert"] = "shared_expert"
+OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
 
 # In the order they run: those most likely to hang come last.
 PEERS = ("pytorch", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
@@ -38,6 +38,8 @@ class Options:
     dtype: str = "bfloat16"
     reduction: str = "sum"
     quant: str | None = None
+    experts: int | None = None
+    top_k: int = 8
     shared_experts: int = 1
     intermediate: int | None = None
     weights: str | None = None

@@ -10,6 +10,8 @@ from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
 from symfuse.bench.fusions import Norm, Rowwise
 from symfuse.bench.peers.local import local_step
+from symfuse.bench.peers.routing import by_all_gather, by_all_to_all
+from symfuse.bench.routing import DispatchCombine
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import Team, UnavailableError
 from symfuse.runtime.sizes import round_up
@@ -29,12 +31,23 @@ class Distributed(Contender):
     def settings(self, case: Case) -> dict[str, Setting]:
         if case.operation == "shared-expert":
             raise UnavailableError("it has no such operation")
+        if isinstance(case, DispatchCombine):
+            return self._routings(case)
         bind: Any = self._collective
         if isinstance(case, Rowwise):
             if not (case.sharded or isinstance(case, Norm)):
                 raise UnavailableError("it has no such operation")
             bind = _sharded if case.sharded else _all_reduce_norm
         return {name: functools.partial(bind, case, group) for name, group in self._groups.items()}
+
+    def _routings(self, case: DispatchCombine) -> dict[str, Setting]:
+        torch.compiler.reset()  # past a few shapes, Dynamo would fall back to eager code
+        settings: dict[str, Setting] = {}
+        for name, group in self._groups.items():
+            pair = (functools.partial(f, group=group) for f in (_all_gather, _reduce_scatter))
+            settings[f"all-to-all, {name}"] = functools.partial(by_all_to_all, case, group)
+            settings[f"all-gather, {name}"] = functools.partial(by_all_gather, case, *pair)
+        return settings
 
     def _collective(self, case: Case, group: Any, slot: Slot) -> Call:
         if case.operation == "barrier":  # dist.barrier, less its wait on the host

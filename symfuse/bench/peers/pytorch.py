@@ -34,7 +34,7 @@ class PyTorch(Contender):
         return settings
 
 
-def _compiled(function: Callable[..., Any], case: Case) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], case: Case) -> Callable[..., Any]:
     on_gpu = case.device.type == "cuda"
     return torch.compile(function, fullgraph=True, dynamic=False) if on_gpu else function
 
@@ -47,7 +47,7 @@ def _activate(up: torch.Tensor, experts: int) -> torch.Tensor:
 
 def _plain(case: SharedExpert, slot: Slot) -> Call:
     """Side by side, the experts are one wide MLP: two GEMMs in all."""
-    x, out, activate = slot["x"][case.own], slot["out"], _compiled(_activate, case)
+    x, out, activate = slot["x"][case.own], slot["out"], compiled(_activate, case)
     w1, w2 = slot["w1"].flatten(0, 1), slot["w2"].transpose(0, 1).flatten(1).contiguous()
     own = out[case.own]
 
@@ -87,9 +87,7 @@ def _scaled(case: SharedExpert, fast: bool, slot: Slot) -> Call:
         s2 = s2.view(-1, 1, 1).repeat(1, case.hidden, 1)
     up = slot["w1"].flatten(0, 1).T, s1.flatten(0, 1).T
     downs = [(values.T, scales.T) for values, scales in zip(slot["w2"], s2, strict=True)]
-    quantize, activate, add = (
-        _compiled(f, case) for f in (_quantize, _activate_and_quantize, _add)
-    )
+    quantize, activate, add = (compiled(f, case) for f in (_quantize, _activate_and_quantize, _add))
     own = out[case.own]
 
     def multiply(a: tuple[torch.Tensor, ...], b: tuple[torch.Tensor, ...]) -> torch.Tensor:
