@@ -44,9 +44,9 @@ class Distributed(Contender):
         torch.compiler.reset()  # past a few shapes, Dynamo would fall back to eager code
         settings: dict[str, Setting] = {}
         for name, group in self._groups.items():
-            pair = (functools.partial(f, group=group) for f in (_all_gather, _reduce_scatter))
+            send, back = (functools.partial(f, group=group) for f in (_all_gather, _reduce_scatter))
             settings[f"all-to-all, {name}"] = functools.partial(by_all_to_all, case, group)
-            settings[f"all-gather, {name}"] = functools.partial(by_all_gather, case, *pair)
+            settings[f"all-gather, {name}"] = functools.partial(by_all_gather, case, send, back)
         return settings
 
     def _collective(self, case: Case, group: Any, slot: Slot) -> Call:
