@@ -48,8 +48,12 @@ def check_kernels(arch, kind, rows, use):
             assert re.search(r"ld\.global\.v4\.b32|load_dwordx4", kernel.assembly)
         else:  # A pipelined 16-byte copy, or AMD's widest load.
             assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", kernel.assembly)
-            few_rows = rows < 64 and arch.startswith("sm_")
-            assert ("mma.sync" if few_rows else MATRIX_UNITS[arch]) in kernel.assembly
+            units = MATRIX_UNITS[arch]
+            if rows < 64 and arch.startswith("sm_"):
+                units = "mma.sync"
+            elif (arch, kind) == ("sm_100", "int8"):
+                units += "|mma.sync"  # Triton 3.6 has no int8 for the newer units.
+            assert re.search(units, kernel.assembly)
 
 
 @pytest.mark.parametrize(

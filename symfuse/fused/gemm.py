@@ -96,10 +96,11 @@ def choose_blocks(
     area: int = 128 * 256,
 ) -> Blocks:
     """The largest tile within `area` that still gives `programs` tiles. `itemsize` is `a`'s."""
+    group = b.element and (a.group or b.group)
     if arch.backend == "cpu":  # The interpreter pays by the operation, whatever its size.
         m, n, programs = 64, 256, 1
-    elif itemsize == 4 or b.packed > 1:  # These pass through registers.
-        m, n = 64, 64
+    elif itemsize == 4 or b.packed > 1 or (group and arch.name in ("sm_89", "sm_100")):
+        m, n = 64, 64  # These pass through registers, and would spill from a larger tile.
     elif arch.shared_kib < 128:
         m, n = 64, 128
     else:  # Scaled products need a second accumulator.
@@ -110,8 +111,8 @@ def choose_blocks(
     ):
         m, n = (m // 2, n) if m > n or n == 32 else (m, n // 2)
 
-    if b.element and (a.group or b.group):
-        depth = a.group or b.group
+    if group:
+        depth = group
     elif arch.backend == "cpu":
         depth = 256
     else:  # A small tile goes deeper, to keep as many bytes in flight.
