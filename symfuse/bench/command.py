@@ -14,6 +14,8 @@ from symfuse.bench import plot, table
 from symfuse.bench.formats import FORMATS
 from symfuse.bench.options import COLLECTIVES, OPERATIONS, PEERS, TUNABLE, Options
 from symfuse.bench.report import Report
+from symfuse.fused.moe.routing import MAX_EXPERTS, MAX_TOP_K
+from symfuse.fused.moe.weights import WEIGHT_FORMATS
 from symfuse.launchers.discovery import launched
 from symfuse.launchers.run import run
 from symfuse.runtime.sizes import parse_size
@@ -35,6 +37,18 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         "operations", nargs="*", type=_operation, metavar="OP", help=", ".join(OPERATIONS)
     )
     _add_common_arguments(parser)
+
+    add = parser.add_argument_group("shared-expert, dispatch-combine and moe").add_argument
+    add("--experts", type=_at_least(1), metavar="E", help="routed, over all ranks (default: 256)")
+    add("--top-k", type=_at_least(1), metavar="K", help="experts a token (default: 8)")
+    add("--shared-experts", type=_at_least(1), metavar="E", help="default: 1")
+    add(
+        "--intermediate",
+        type=_at_least(1),
+        metavar="I",
+        help="an expert's channels (default: 2048)",
+    )
+    add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
 
     add = parser.add_argument_group("contenders").add_argument
     add("--algorithm", choices=(*ALGORITHMS, "all"), help="force one, or time each of them too")
@@ -110,6 +124,14 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
 
     if options.min_bytes and options.max_bytes and options.min_bytes > options.max_bytes:
         _refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
+    if (inner := options.intermediate or 0) > _MAX_HIDDEN:
+        _refuse(f"--intermediate is at most {_MAX_HIDDEN}, not {inner}")
+    if options.top_k > MAX_TOP_K or (options.experts or 0) > MAX_EXPERTS:
+        _refuse(f"--top-k is at most {MAX_TOP_K}, and --experts at most {MAX_EXPERTS}")
+    if options.weights and "moe" in options.operations:
+        _refuse("moe is compared with plain weights: --weights is for shared-expert")
+    if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
+        _refuse("mxfp4 weights need even hidden and intermediate sizes")
     for operation in options.operations:
         if operation in COLLECTIVES or operation == "barrier":
             continue
