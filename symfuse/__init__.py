@@ -8,6 +8,8 @@ from symfuse.comms.reduce_scatter import reduce_scatter
 from symfuse.fused.all_gather_quant import all_gather_quant
 from symfuse.fused.all_reduce_quant import all_reduce
 from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
+from symfuse.fused.matmul.modules import ColumnParallelLinear, RowParallelLinear
+from symfuse.fused.matmul.operations import all_gather_matmul, matmul_reduce_scatter
 from symfuse.fused.moe.combine import combine
 from symfuse.fused.moe.dispatch import DispatchResult, dispatch
 from symfuse.fused.moe.experts import Experts
@@ -33,6 +35,7 @@ from symfuse.runtime.sizes import shard_range
 from symfuse.runtime.version import __version__
 
 __all__ = [
+    "ColumnParallelLinear",
     "Context",
     "DispatchHandle",
     "DispatchResult",
@@ -43,10 +46,12 @@ __all__ = [
     "NormResult",
     "PeerTimeoutError",
     "Quant",
+    "RowParallelLinear",
     "SymfuseError",
     "UnsupportedDeviceError",
     "__version__",
     "all_gather",
+    "all_gather_matmul",
     "all_gather_quant",
     "all_reduce",
     "all_reduce_rmsnorm",
@@ -58,6 +63,7 @@ __all__ = [
     "dispatch",
     "init",
     "is_supported",
+    "matmul_reduce_scatter",
     "moe",
     "moe_heap_size",
     "quantize",

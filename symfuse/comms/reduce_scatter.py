@@ -20,10 +20,12 @@ from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, scatter_cos
 from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import Piece, first_start, offset_of, scatter, sources_for, stride
+from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
+from symfuse.runtime.fabric import Fabric
 
 
 @triton.jit
@@ -51,6 +53,46 @@ def _reduce_scatter_kernel(
     finish(link)
 
 
+def scatter_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | str]:
+    """For shards of up to `longest` bytes. `on_heap` is about the tensor that holds them."""
+    sent = longest * (fabric.world_size - 1)
+    return {
+        "packets": packets_cost(fabric, longest, sent),
+        "direct": scatter_cost(Route(pull=True), sent) if on_heap else off_heap("x"),
+        "streamed": scatter_cost(Route(), sent),
+    }
+
+
+def launch_scatter(
+    call: Call,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    shards: Parts,
+    op: str,
+    algorithm: str,
+    agreed: dict[str, object],
+) -> None:
+    """Queue the reduction of dense `x`, whose `shards` are in elements, into each rank's `out`."""
+    fabric, agreed = call.fabric, {**agreed, "algorithm": algorithm}
+    width = vector_width(x.itemsize, shards)
+    shards = shards.divided(width)
+    if algorithm == "packets":
+        reduce_by_packets(call, x, out, shards, width, op, agreed, same=False)
+    else:
+        pull = algorithm == "direct"
+        schedule = stream_schedule(fabric, max(shards.counts), width * x.itemsize)
+        call.launch(
+            _reduce_scatter_kernel,
+            schedule.programs(fabric.programs),
+            *(x, out, shards, schedule),
+            agreed={**agreed, "x at": heap_offset(call, x) if pull else None},
+            results=[out],
+            OP=op,
+            PULL=pull,
+            TILING=copy_tiling(width, x.itemsize),
+        )
+
+
 def reduce_scatter(
     x: torch.Tensor,
     ctx: Context,
@@ -66,7 +108,7 @@ def reduce_scatter(
     Shards follow `shard_range` unless `sizes` gives one size per rank.
     """
     with start_call(ctx, "reduce_scatter") as call:
-        fabric, world = call.fabric, ctx.world_size
+        world = ctx.world_size
         check_reduction(call, x, op)
         dim = check_dim(x, dim)
         total = x.shape[dim]
@@ -83,31 +125,8 @@ def reduce_scatter(
             "out", out, shape, x.dtype, x.device, dim=dim, reads=[] if in_place else [x]
         )
 
-        x_at = heap_offset(call, x)
-        longest = max(shards.counts) * x.itemsize
-        sent = longest * (world - 1)
-        costs: dict[str, Cost | str] = {
-            "packets": packets_cost(fabric, longest, sent),
-            "direct": scatter_cost(Route(pull=True), sent) if x_at is not None else off_heap("x"),
-            "streamed": scatter_cost(Route(), sent),
-        }
-        agreed["algorithm"] = algorithm = choose(call, algorithm, x.nbytes, costs)
-
-        width = vector_width(x.itemsize, shards)
-        shards = shards.divided(width)
-        if algorithm == "packets":
-            reduce_by_packets(call, x, result.buffer, shards, width, op, agreed, same=False)
-        else:
-            pull = algorithm == "direct"
-            schedule = stream_schedule(fabric, max(shards.counts), width * x.itemsize)
-            call.launch(
-                _reduce_scatter_kernel,
-                schedule.programs(fabric.programs),
-                *(x, result.buffer, shards, schedule),
-                agreed={**agreed, "x at": x_at if pull else None},
-                results=[result.buffer],
-                OP=op,
-                PULL=pull,
-                TILING=copy_tiling(width, x.itemsize),
-            )
+        on_heap = heap_offset(call, x) is not None
+        costs = scatter_costs(call.fabric, max(shards.counts) * x.itemsize, on_heap)
+        algorithm = choose(call, algorithm, x.nbytes, costs)
+        launch_scatter(call, x, result.buffer, shards, op, algorithm, agreed)
         return result.deliver()

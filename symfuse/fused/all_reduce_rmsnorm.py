@@ -22,7 +22,6 @@ from symfuse.comms.routes import (
     sources_for,
     stride,
 )
-from symfuse.fused.local import begin_tile, launch_tiles
 from symfuse.fused.norm import Norm, NormCall, NormResult, add_norm_quantize, load_norm_inputs
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
@@ -64,21 +63,6 @@ def _one_shot_kernel(
                 planes, row, tile, add_norm_quantize(total, inputs, norm, row, tile, frame.arch)
             )
     finish(link)
-
-
-@triton.jit
-def _norm_kernel(
-    total: tl.tensor,
-    count: tl.tensor,
-    norm: Norm,
-    planes: tl.tuple,
-    ROWS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    row, tile = begin_tile(count, ROWS, ARCH)
-    inputs = load_norm_inputs(norm, row, tile)
-    rows = load_rows(total + row * ROWS.width, tile, ROWS)
-    store_planes(planes, row, tile, add_norm_quantize(rows, inputs, norm, row, tile, ARCH))
 
 
 @triton.jit
@@ -194,7 +178,7 @@ def all_reduce_rmsnorm(
             # Many programs share the exchange, and the norm follows in a kernel of its own.
             total = torch.empty_like(x)
             all_reduce_by_packets(call, x, total, "sum", agreed)
-            launch_tiles(_norm_kernel, total, rows, (job.norm, job.planes.matrices()), fabric.arch)
+            job.launch_on(total, fabric.arch)
         else:
             shards, pull = Parts.adjacent(shard_sizes(count, world)), algorithm == "direct"
             plan = plan_rows(call, shards.counts[0], rows, rows.padded_bytes)

@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import Output, check_tensor, dense
+from symfuse.fused.local import begin_tile, launch_tiles
 from symfuse.fused.outputs import OutLike, Planes, check_disjoint, describe, resolve_quant
 from symfuse.fused.quant.codec import load_given, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike
 from symfuse.fused.rows import FLOATS, Rows, rows_of
-from symfuse.fused.tiles import Tile, columns, load_rows, store_rows
+from symfuse.fused.tiles import Tile, columns, load_rows, store_planes, store_rows
+from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.floats import narrow, widen
 
@@ -108,6 +110,21 @@ def add_norm_quantize(
     return planes
 
 
+@triton.jit
+def _norm_kernel(
+    total: tl.tensor,
+    count: tl.tensor,
+    norm: Norm,
+    planes: tl.tuple,
+    ROWS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    row, tile = begin_tile(count, ROWS, ARCH)
+    inputs = load_norm_inputs(norm, row, tile)
+    rows = load_rows(total + row * ROWS.width, tile, ROWS)
+    store_planes(planes, row, tile, add_norm_quantize(rows, inputs, norm, row, tile, ARCH))
+
+
 class NormCall:
     """A fused norm's checked arguments and its outputs."""
 
@@ -171,6 +188,10 @@ class NormCall:
             "weight_offset": float(weight_offset),
             "keep_normed": self._keep_normed,
         }
+
+    def launch_on(self, total: torch.Tensor, arch: Arch) -> None:
+        """Queue the norm of rows that this rank has summed already."""
+        launch_tiles(_norm_kernel, total, self.norm.rows, (self.norm, self.planes.matrices()), arch)
 
     def deliver(self) -> NormResult:
         values, scales, last = self.planes.deliver()

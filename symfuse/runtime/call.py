@@ -33,6 +33,7 @@ class Calls:
         self.refusing_since: int | None = None
         self.last_refused = 0
         self.reported = False
+        self.lent_workspace = False
         self.paths: Counter[tuple[str, str]] = Counter()
         self.nbytes: Counter[str] = Counter()
 
@@ -52,6 +53,8 @@ class Calls:
                 lanes.data[layout.STATE :: layout.LANE_WORDS] = layout.FAILED
                 fabric.provider.synchronize()
                 _kept_for_graphs.append(lanes)
+                if self.lent_workspace:  # PyTorch's kernels write to it, whatever the lanes say.
+                    _kept_for_graphs.append(fabric.heap.workspace)
 
 
 class Call:
@@ -103,6 +106,16 @@ class Call:
     def alongside(self, work: Callable[[], None]) -> AbstractContextManager[None]:
         """Let local `work` run while the launches of a `with` block do."""
         return self._calls.streams.alongside(work)
+
+    def borrow_workspace(self) -> torch.Tensor:
+        """This rank's workspace as bytes, to fill for the peers to read in the next launch.
+
+        No mail lands in it meanwhile: that of earlier launches has arrived, and no peer gets past
+        the next one alone. That launch must use no mailbox, and end with a barrier.
+        """
+        self._calls.streams.follow()
+        self._calls.lent_workspace |= self._calls.streams.has_captured()
+        return self.fabric.heap.workspace
 
     def lanes_for(self, mailbox_bytes: int) -> int:
         """How many lanes a program must pool to have mailboxes of this size."""

@@ -25,6 +25,8 @@ class Heap:
         self._region = region
         self._size = size
         self._blocks: dict[int, torch.UntypedStorage] = {}  # by offset
+        with torch.inference_mode(False):  # Calls outside that mode write to it too.
+            self.workspace = region.view(0, workspace_size(size))
 
     def offset_of(self, tensor: torch.Tensor) -> int | None:
         """Where `tensor` starts in the heap, or None if it lies elsewhere."""

@@ -1,0 +1,186 @@
+"""The product, then reduce-scatter. A rank's links carry `(W - 1) / W` of its product out.
+
+In the overlapped kernel a tile has an equal share of rows from every shard. So few rows still
+make full tiles, every tile loads all links alike, and twins sum just the tiles that they made.
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.cost import choose
+from symfuse.comms.plan import Parts
+from symfuse.comms.reduce_scatter import launch_scatter, scatter_costs
+from symfuse.comms.routes import covering
+from symfuse.fused.gemm import FULL_GRID, Lines, Storage, choose_blocks, lines_from, tile_at
+from symfuse.fused.matmul.choice import wait_lightly
+from symfuse.fused.matmul.product import Product, column_tiles, multiply, product_tile
+from symfuse.fused.moe.experts import BLOCK
+from symfuse.runtime.call import Call
+from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.floats import narrow
+from symfuse.runtime.device.lifecycle import begin, finish
+from symfuse.runtime.device.link import Frame, Link, healthy, pick
+from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
+
+_PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
+
+
+@triton.jit
+def _push_tile(
+    link: Link,
+    product: Product,
+    shards: Parts,
+    row_tile: tl.tensor,
+    columns: Lines,
+    slot: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Multiply, and mail each row to its owner, which may be this rank."""
+    WORLD: tl.constexpr = len(link.frame.heaps)
+    SHARE: tl.constexpr = BLOCKS.rows // WORLD
+    line = tl.arange(0, BLOCKS.rows)
+    owner, row = line // SHARE, row_tile * SHARE + line % SHARE
+    live = (owner < WORLD) & (row < pick(shards.counts, owner))
+    rows = Lines(pick(shards.offsets, owner) + row, live)
+    tile = product_tile(product, rows, columns, BLOCKS, link.frame.arch)
+    mail = outbox(link, owner, DTYPE) + (slot * SHARE + line % SHARE) * BLOCKS.columns
+    places = mail[:, None] + tl.arange(0, BLOCKS.columns)[None, :]
+    tl.store(places, narrow(tile, DTYPE, link.frame.arch), live[:, None])
+
+
+@triton.jit
+def _sum_tile(
+    link: Link,
+    out: tl.tensor,
+    shards: Parts,
+    row_tile: tl.tensor,
+    columns: Lines,
+    slot: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """After a barrier, sum what all ranks have mailed of this rank's share of a tile."""
+    WORLD: tl.constexpr = len(link.frame.heaps)
+    SHARE: tl.constexpr = BLOCKS.rows // WORLD
+    STEP: tl.constexpr = BLOCKS.rows // covering(WORLD)  # All terms together fill a tile.
+    count = tl.minimum(pick(shards.counts, link.frame.rank) - row_tile * SHARE, SHARE).to(tl.int32)
+    for first in range(0, count, STEP):
+        line = first + tl.arange(0, STEP)[:, None]
+        at = (slot * SHARE + line) * BLOCKS.columns + tl.arange(0, BLOCKS.columns)[None, :]
+        terms: tl.tuple = ()
+        for source in tl.static_range(WORLD):
+            terms += (tl.load(inbox(link, source, out.dtype.element_ty) + at, line < count),)
+        places = out + (row_tile * SHARE + line).to(tl.int64) * WIDTH + columns.at[None, :]
+        total = reduce_blocks(terms, "sum", link.frame.arch)
+        tl.store(places, total, (line < count) & columns.live[None, :])
+
+
+@triton.jit
+def _tile_at(
+    index: tl.tensor, row_tiles: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
+) -> tuple[tl.tensor, Lines]:
+    row, column = tile_at(index, row_tiles, column_tiles(WIDTH, BLOCKS.columns))
+    return row, lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
+
+
+@triton.jit
+def _matmul_scatter_kernel(
+    frame: Frame,
+    product: Product,
+    out: tl.tensor,
+    shards: Parts,
+    row_tiles: tl.tensor,
+    slots: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    link = begin(frame)
+    row_tiles, slots, programs = row_tiles.to(tl.int32), slots.to(tl.int32), tl.num_programs(0)
+    tiles = row_tiles * column_tiles(WIDTH, BLOCKS.columns)
+    # A program waits for its twins only when its mailboxes are full, or it has no tile left.
+    for first in tl.range(tl.program_id(0), tiles, slots * programs, disable_licm=True):
+        filled = tl.minimum(tl.cdiv(tiles - first, programs), slots)
+        for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
+            row, columns = _tile_at(first + slot * programs, row_tiles, WIDTH, BLOCKS)
+            _push_tile(link, product, shards, row, columns, slot, out.dtype.element_ty, BLOCKS)
+        link = barrier(link)
+        for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
+            row, columns = _tile_at(first + slot * programs, row_tiles, WIDTH, BLOCKS)
+            _sum_tile(link, out, shards, row, columns, slot, WIDTH, BLOCKS)
+    finish(link)
+
+
+def _overlapped(
+    call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
+) -> None:
+    fabric, width, longest = call.fabric, out.shape[1], max(*shards.counts, 1)
+    # Ranks may differ in their depth and their scales, but not in their tiles.
+    form = product.x.storage.form
+    any_rank = Storage(width, form and replace(form, group=BLOCK))
+    blocks = choose_blocks(
+        *(next_power_of_2(longest * fabric.world_size), width, any_rank, any_rank),
+        *(product.x.data.itemsize, fabric.arch),
+        programs=min(fabric.programs, FULL_GRID),
+        area=fabric.slot_bytes * fabric.world_size // out.itemsize,
+    )
+    share = blocks.rows // fabric.world_size
+    row_tiles, mail_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
+    lanes = call.lanes_for(mail_bytes)
+    call.launch(
+        _matmul_scatter_kernel,
+        min(row_tiles * ceil_div(max(width, 1), blocks.columns), fabric.programs // lanes),
+        *(product.for_kernels(), out, shards, row_tiles, lanes * fabric.slot_bytes // mail_bytes),
+        agreed=agreed,
+        results=[out],
+        lanes=lanes,
+        threads=blocks.threads,
+        WIDTH=width,
+        BLOCKS=blocks,
+    )
+
+
+def _panel_width(rows: int, width: int, room: int) -> int:
+    """The columns in each of the fewest panels that fit `room` elements. Zero if none does."""
+    if rows * width <= room:
+        return width
+    most = room // rows // _PANEL_STEP * _PANEL_STEP
+    return most and round_up(ceil_div(width, ceil_div(width, most)), _PANEL_STEP)
+
+
+def _sequential(
+    call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
+) -> None:
+    fabric, rows, width = call.fabric, sum(shards.counts), out.shape[1]
+    # In the workspace, peers read the product in place. It goes a panel of columns at a time.
+    panel = _panel_width(rows, width, len(fabric.heap.workspace) // out.itemsize)
+    longest = max(shards.counts) * width * out.itemsize
+    route = choose(call, None, longest, scatter_costs(fabric, longest, on_heap=panel > 0))
+
+    def reduce(part: Product, term: torch.Tensor, total: torch.Tensor) -> None:
+        multiply(part, term, fabric.arch)
+        wait_lightly(call, rows, agreed)
+        elements = Parts.adjacent([count * term.shape[1] for count in shards.counts])
+        launch_scatter(call, term, total, elements, "sum", route, agreed)
+
+    if route != "direct":
+        reduce(product, out.new_empty(rows, width), out)
+        return
+    workspace = call.borrow_workspace().view(out.dtype)
+    for start in range(0, width, panel):
+        target = out[:, start : start + panel]
+        columns = target.shape[1]
+        total = out if columns == width else out.new_empty(target.shape)
+        term = workspace[: rows * columns].view(rows, columns)
+        reduce(product.columns(start, start + columns), term, total)
+        if total is not out:
+            target.copy_(total)
+
+
+SCATTERS = {"overlapped": _overlapped, "sequential": _sequential}
+"""Each puts this rank's shard of the sum of all ranks' products in `out`."""

@@ -1,0 +1,105 @@
+"""Gathering by pull: each rank puts its rows in its own workspace, and its peers copy them out.
+
+A row crosses each link once, and lands in an ordinary tensor. No rank writes to another, so one
+that is late holds up only its own rows. Shards that outgrow the workspace go a window at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.plan import Parts, Tiling, copy_tiling
+from symfuse.comms.routes import copy_each
+from symfuse.fused.gemm import Lines
+from symfuse.runtime.call import Call
+from symfuse.runtime.device.addresses import on_peer
+from symfuse.runtime.device.link import Link, pick
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.kernels import Ints
+from symfuse.runtime.sizes import round_up
+
+BATCH = 8
+"""Rows that a program copies at once. It divides the rows of every tile."""
+
+_ALIGNMENT = 256
+_BATCH = tl.constexpr(BATCH)
+
+
+class Window(NamedTuple):
+    """The rows that all ranks have staged, numbered in rank order."""
+
+    rows: int
+    starts: Ints
+    """The number of each rank's first row."""
+    places: Ints
+    """Where that row belongs in the gathered matrix."""
+
+
+class Plane(NamedTuple):
+    """The values of the rows, or their scales."""
+
+    staged: torch.Tensor
+    gathered: torch.Tensor
+    tiling: Tiling
+
+
+def row_bytes(planes: Sequence[torch.Tensor]) -> int:
+    return sum(plane.shape[1] * plane.itemsize for plane in planes)
+
+
+def capacity(fabric: Fabric, planes: Sequence[torch.Tensor]) -> int:
+    """How many rows a rank can stage."""
+    padding = _ALIGNMENT * (len(planes) - 1)
+    return (len(fabric.heap.workspace) - padding) // max(row_bytes(planes), 1)
+
+
+def stage(
+    call: Call, own: Sequence[torch.Tensor], gathered: Sequence[torch.Tensor], shards: Parts
+) -> Iterator[tuple[Window, tuple[Plane, ...]]]:
+    """Stage this rank's part of each window in turn. There is always at least one."""
+    workspace, step = call.borrow_workspace(), capacity(call.fabric, own)
+    planes, offset = [], 0
+    for whole in gathered:
+        width = whole.shape[1]
+        staged = workspace[offset:].view(whole.dtype)
+        planes.append(Plane(staged, whole, copy_tiling(width, whole.itemsize)))
+        offset += round_up(step * width * whole.itemsize, _ALIGNMENT)
+
+    for start in range(0, max(*shards.counts, 1), step):
+        for plane, rows in zip(planes, own, strict=True):
+            part = rows[start : start + step].view(-1)
+            plane.staged[: len(part)].copy_(part)
+        counts = [min(max(count - start, 0), step) for count in shards.counts]
+        places = Ints(first + start for first in shards.offsets)
+        yield Window(sum(counts), Parts.adjacent(counts).offsets, places), tuple(planes)
+
+
+@triton.jit
+def owner_of(window: Window, row: tl.tensor) -> tl.tensor:
+    owner = tl.zeros_like(row)
+    for rank in tl.static_range(1, len(window.starts)):
+        owner += row >= window.starts[rank]
+    return owner
+
+
+@triton.jit
+def gathered_lines(window: Window, first: tl.tensor, SIZE: tl.constexpr) -> Lines:
+    """Where the window's rows from `first` on lie in the gathered matrix."""
+    row = first + tl.arange(0, SIZE)
+    owner = owner_of(window, row)
+    return Lines(row - pick(window.starts, owner) + pick(window.places, owner), row < window.rows)
+
+
+@triton.jit
+def pull_batch(link: Link, window: Window, planes: tl.tuple, first: tl.tensor) -> None:
+    """Copy a batch of rows from their owners, who must have been heard."""
+    row = first + tl.arange(0, _BATCH)
+    owner, lines = owner_of(window, row), gathered_lines(window, first, _BATCH)
+    staged_row, one = row - pick(window.starts, owner), tl.full((), 1, tl.int32)
+    for i in tl.static_range(len(planes)):
+        sources = on_peer(link, planes[i].staged, owner) + staged_row * planes[i].tiling.width
+        targets = planes[i].gathered + lines.at * planes[i].tiling.width
+        copy_each(sources, targets, lines.live.to(tl.int32), one, planes[i].tiling)
