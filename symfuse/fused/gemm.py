@@ -69,6 +69,15 @@ class Lines(NamedTuple):
     live: tl.tensor
 
 
+class Run(NamedTuple):
+    """`Lines` that follow each other from `first`, and so can load through a tensor descriptor."""
+
+    at: tl.tensor
+    live: tl.tensor
+    first: tl.tensor
+    descriptor: tl.tensor_descriptor
+
+
 @dataclass(frozen=True)
 class Blocks(Constant):
     """A tile's shape, and how its program runs."""
@@ -185,9 +194,12 @@ def _load_values(
             values = x.data.to(tl.pointer_type(tl.float8e4nv))
         elif storage.element == "e4m3fnuz":
             values = x.data.to(tl.pointer_type(tl.float8e4b8))
-    block = _load_columns(
-        values, lines, step, DEPTH // storage.packed, storage.width // storage.packed
-    )
+    if len(lines) > 2:  # A `Run`.
+        block = lines.descriptor.load([lines.first, step * DEPTH])
+    else:
+        block = _load_columns(
+            values, lines, step, DEPTH // storage.packed, storage.width // storage.packed
+        )
     if storage.packed > 1:
         scales = _load_columns(
             x.scales, lines, step, DEPTH // storage.group, storage.scales_per_row

@@ -7,6 +7,7 @@ out to be 1 or a multiple of 16. Here an argument's kind alone picks the variant
 |---|---|
 | tensor, `Pointer` | pointer, known to be 16-byte aligned if it is |
 | int, float | int64, float32 |
+| `TensorDescriptor`, outside any tuple | tensor descriptor |
 | tuple, named tuple | the same, field by field |
 | anything else, and every keyword | compile-time constant |
 """
@@ -25,6 +26,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.interpreter import interpret
@@ -115,7 +118,7 @@ def _kind(arg: Any) -> object:
         return kind, *map(_kind, arg)
     if isinstance(arg, torch.Tensor | Pointer):
         return arg.dtype, arg.data_ptr() % 16 == 0
-    return arg
+    return (arg.base.dtype, *arg.block_shape) if kind is TensorDescriptor else arg
 
 
 def _like(template: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
@@ -153,6 +156,8 @@ def build(
             if arg.data_ptr() % 16 == 0:
                 hints[path] = [["tt.divisibility", 16]]
             return "*" + TRITON_TYPES[arg.dtype].name.replace("uint", "u").replace("int", "i")
+        if isinstance(arg, TensorDescriptor):
+            return mangle_type(arg)
         values[path] = arg
         return "constexpr"
 

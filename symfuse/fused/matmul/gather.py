@@ -14,9 +14,17 @@ import triton.language as tl
 from symfuse.comms.cost import Cost, choose
 from symfuse.comms.move import Move, launch_move, move_costs
 from symfuse.comms.plan import Parts
-from symfuse.fused.gemm import FULL_GRID, choose_blocks, lines_from, store_tile, tile_at
+from symfuse.fused.gemm import FULL_GRID, Operand, choose_blocks, store_tile, tile_at
 from symfuse.fused.matmul.choice import wait_lightly
-from symfuse.fused.matmul.product import Product, column_tiles, multiply, planes_of, product_tile
+from symfuse.fused.matmul.product import (
+    Product,
+    column_tiles,
+    describe,
+    multiply,
+    planes_of,
+    product_tile,
+    run_of,
+)
 from symfuse.fused.matmul.staging import (
     BATCH,
     Window,
@@ -95,7 +103,10 @@ def _tile_in(queue: Queue, index: tl.tensor, COLUMN_TILES: tl.constexpr) -> tl.t
 @triton.jit
 def _gather_matmul_kernel(
     frame: Frame,
-    product: Product,
+    x: Operand,
+    weight: Operand,
+    bias: tl.tensor,
+    descriptor: tl.tensor_descriptor,
     out: tl.tensor,
     window: Window,
     planes: tl.tuple,
@@ -119,8 +130,8 @@ def _gather_matmul_kernel(
         link = await_count(link, queue.batches_done + block, _batches_of(window, block, ROWS))
         if healthy(link):
             rows = gathered_lines(window, block * ROWS, ROWS)
-            columns = lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
-            tile = product_tile(product, rows, columns, BLOCKS, frame.arch)
+            columns = run_of(descriptor, column, WIDTH, BLOCKS.columns)
+            tile = product_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
             store_tile(out, rows, columns, tile, WIDTH, False, frame.arch)
         index = draw_ticket(queue.tiles_drawn)
 
@@ -155,7 +166,7 @@ def _overlapped(
     shards: Parts,
     agreed: dict[str, object],
 ) -> None:
-    fabric, (x, weight, _), product = call.fabric, product, product.for_kernels()
+    fabric, (x, weight, bias) = call.fabric, product.for_kernels()
     if not capacity(fabric, own):
         raise HeapExhaustedError(
             f"{call.operation} stages rows of {format_size(row_bytes(own))}, which do not fit this "
@@ -171,7 +182,8 @@ def _overlapped(
         call.launch(
             _gather_matmul_kernel,
             fabric.programs,
-            *(product, out, window, planes, _queue(call, window, blocks.rows)),
+            *(x, weight, bias, describe(weight, blocks.columns, blocks, fabric.arch)),
+            *(out, window, planes, _queue(call, window, blocks.rows)),
             agreed=agreed,
             results=[out, *planes_of(x)],
             threads=blocks.threads,

@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from symfuse.comms.arguments import check_tensor, dense
 from symfuse.fused.gemm import (
+    Blocks,
     Lines,
     Operand,
+    Run,
     Storage,
     add_product,
     choose_blocks,
@@ -35,7 +38,10 @@ _EVERY_ROW = 1 << 30  # As the rows that share a scale: there is only one.
 
 
 class Product(NamedTuple):
-    """Two matrices and a bias. All is dense, but that the weight may be transposed."""
+    """Two matrices and a bias. All is dense, but that the weight may be transposed.
+
+    Kernels take its fields one by one: Triton 3.6 would lose the constants nested in it.
+    """
 
     x: Operand
     weight: Operand
@@ -132,13 +138,40 @@ def _operand(values: torch.Tensor, scales: torch.Tensor | None) -> Operand:
     return Operand(values, dense(scales.detach()), 0, Storage(width, form, sharing))
 
 
+def describe(operand: Operand, lines: int, blocks: Blocks, arch: Arch) -> TensorDescriptor | None:
+    """For Hopper's copy engine to load `lines` rows at a time, if it can and the tile is large."""
+    data = operand.data
+    aligned = data.numel() and data.shape[1] * data.itemsize % 16 == 0
+    if not (arch.name == "sm_90" and aligned and blocks.rows >= 64 and data.itemsize <= 2):
+        return None
+    return TensorDescriptor(data, list(data.shape), [data.shape[1], 1], [lines, blocks.depth])
+
+
+@triton.jit
+def run_of(
+    descriptor: tl.tensor_descriptor, tile: tl.tensor, count: tl.tensor, SIZE: tl.constexpr
+) -> Lines | Run:
+    """The lines of the `tile`th tile. `descriptor` may be None."""
+    lines = lines_from(tile * SIZE, count, SIZE)
+    if descriptor is None:
+        return lines
+    else:
+        return Run(lines.at, lines.live, tile * SIZE, descriptor)
+
+
 @triton.jit
 def product_tile(
-    product: Product, rows: Lines, columns: Lines, BLOCKS: tl.constexpr, ARCH: tl.constexpr
+    x: Operand,
+    weight: Operand,
+    bias: tl.tensor,
+    rows: Lines,
+    columns: Lines,
+    BLOCKS: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
-    tile = add_product(zero_tile(BLOCKS), product.x, rows, product.weight, columns, BLOCKS, ARCH)
-    if product.bias is not None:
-        tile += widen(tl.load(product.bias + columns.at, columns.live, 0))[None, :]
+    tile = add_product(zero_tile(BLOCKS), x, rows, weight, columns, BLOCKS, ARCH)
+    if bias is not None:
+        tile += widen(tl.load(bias + columns.at, columns.live, 0))[None, :]
     return tile
 
 
@@ -150,7 +183,11 @@ def column_tiles(width: int, columns: int) -> int:
 
 @triton.jit
 def _multiply_kernel(
-    product: Product,
+    x: Operand,
+    weight: Operand,
+    bias: tl.tensor,
+    x_descriptor: tl.tensor_descriptor,
+    weight_descriptor: tl.tensor_descriptor,
     out: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
@@ -161,29 +198,37 @@ def _multiply_kernel(
     admit_next_kernel(ARCH)
     row_tiles = tl.cdiv(count, BLOCKS.rows).to(tl.int32)
     row, column = tile_at(tl.program_id(0), row_tiles, column_tiles(WIDTH, BLOCKS.columns))
-    rows = lines_from(row * BLOCKS.rows, count, BLOCKS.rows)
-    columns = lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
-    tile = product_tile(product, rows, columns, BLOCKS, ARCH)
+    rows = run_of(x_descriptor, row, count, BLOCKS.rows)
+    columns = run_of(weight_descriptor, column, WIDTH, BLOCKS.columns)
+    tile = product_tile(x, weight, bias, rows, columns, BLOCKS, ARCH)
     store_tile(out, rows, columns, tile, WIDTH, False, ARCH)
+
+
+def _launch_tiles(product: Product, out: torch.Tensor, arch: Arch) -> None:
+    (x, weight, bias), (count, width) = product.for_kernels(), out.shape
+    blocks = choose_blocks(
+        next_power_of_2(count), width, x.storage, weight.storage, x.data.itemsize, arch
+    )
+    rows = describe(x, blocks.rows, blocks, arch)
+    columns = describe(weight, blocks.columns, blocks, arch)
+    kernels.launch(
+        _multiply_kernel,
+        blocks.tiles(count, width),
+        (x, weight, bias, rows, columns, out, count),
+        {"WIDTH": width, "BLOCKS": blocks, "ARCH": arch},
+        device=out.device,
+        arch=arch,
+        threads=blocks.threads,
+    )
 
 
 def multiply(product: Product, out: torch.Tensor, arch: Arch) -> None:
     """Queue the whole product, on all of the GPU. It waits for no peer."""
     x, weight, bias = product
-    if x.storage.form is None:
-        if bias is None:
-            torch.mm(x.data, weight.data.T, out=out)
-        else:
-            torch.addmm(bias, x.data, weight.data.T, out=out)
-    elif out.numel():  # PyTorch's scaled GEMM takes only some shapes and pairs of formats.
-        count, width = out.shape
-        blocks = choose_blocks(next_power_of_2(count), width, x.storage, weight.storage, 1, arch)
-        kernels.launch(
-            _multiply_kernel,
-            blocks.tiles(count, width),
-            (product.for_kernels(), out, count),
-            {"WIDTH": width, "BLOCKS": blocks, "ARCH": arch},
-            device=out.device,
-            arch=arch,
-            threads=blocks.threads,
-        )
+    if x.storage.form:  # PyTorch's scaled GEMM takes only some shapes and pairs of formats.
+        if out.numel():
+            _launch_tiles(product, out, arch)
+    elif bias is None:
+        torch.mm(x.data, weight.data.T, out=out)
+    else:
+        torch.addmm(bias, x.data, weight.data.T, out=out)

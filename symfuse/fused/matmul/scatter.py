@@ -14,9 +14,24 @@ from symfuse.comms.cost import choose
 from symfuse.comms.plan import Parts
 from symfuse.comms.reduce_scatter import launch_scatter, scatter_costs
 from symfuse.comms.routes import covering
-from symfuse.fused.gemm import FULL_GRID, Lines, Storage, choose_blocks, lines_from, tile_at
+from symfuse.fused.gemm import (
+    FULL_GRID,
+    Lines,
+    Operand,
+    Storage,
+    choose_blocks,
+    lines_from,
+    tile_at,
+)
 from symfuse.fused.matmul.choice import wait_lightly
-from symfuse.fused.matmul.product import Product, column_tiles, multiply, product_tile
+from symfuse.fused.matmul.product import (
+    Product,
+    column_tiles,
+    describe,
+    multiply,
+    product_tile,
+    run_of,
+)
 from symfuse.fused.moe.experts import BLOCK
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.addresses import inbox, outbox
@@ -31,27 +46,22 @@ _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
 
 
 @triton.jit
-def _push_tile(
-    link: Link,
-    product: Product,
-    shards: Parts,
-    row_tile: tl.tensor,
-    columns: Lines,
-    slot: tl.tensor,
-    DTYPE: tl.constexpr,
-    BLOCKS: tl.constexpr,
-) -> None:
-    """Multiply, and mail each row to its owner, which may be this rank."""
-    WORLD: tl.constexpr = len(link.frame.heaps)
-    SHARE: tl.constexpr = BLOCKS.rows // WORLD
-    line = tl.arange(0, BLOCKS.rows)
+def _shared_rows(shards: Parts, row_tile: tl.tensor, ROWS: tl.constexpr) -> Lines:
+    """A tile's rows: its share of each shard in turn."""
+    SHARE: tl.constexpr = ROWS // len(shards.counts)
+    line = tl.arange(0, ROWS)
     owner, row = line // SHARE, row_tile * SHARE + line % SHARE
-    live = (owner < WORLD) & (row < pick(shards.counts, owner))
-    rows = Lines(pick(shards.offsets, owner) + row, live)
-    tile = product_tile(product, rows, columns, BLOCKS, link.frame.arch)
-    mail = outbox(link, owner, DTYPE) + (slot * SHARE + line % SHARE) * BLOCKS.columns
-    places = mail[:, None] + tl.arange(0, BLOCKS.columns)[None, :]
-    tl.store(places, narrow(tile, DTYPE, link.frame.arch), live[:, None])
+    live = (owner < len(shards.counts)) & (row < pick(shards.counts, owner))
+    return Lines(pick(shards.offsets, owner) + row, live)
+
+
+@triton.jit
+def _push_tile(link: Link, tile: tl.tensor, live: tl.tensor, slot: tl.tensor) -> None:
+    """Mail each live row to its owner, which may be this rank."""
+    SHARE: tl.constexpr = tile.shape[0] // len(link.frame.heaps)
+    line, column = tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
+    mail = outbox(link, line // SHARE, tile.dtype) + (slot * SHARE + line % SHARE) * tile.shape[1]
+    tl.store(mail[:, None] + column[None, :], tile, live[:, None])
 
 
 @triton.jit
@@ -82,17 +92,12 @@ def _sum_tile(
 
 
 @triton.jit
-def _tile_at(
-    index: tl.tensor, row_tiles: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
-) -> tuple[tl.tensor, Lines]:
-    row, column = tile_at(index, row_tiles, column_tiles(WIDTH, BLOCKS.columns))
-    return row, lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
-
-
-@triton.jit
 def _matmul_scatter_kernel(
     frame: Frame,
-    product: Product,
+    x: Operand,
+    weight: Operand,
+    bias: tl.tensor,
+    descriptor: tl.tensor_descriptor,
     out: tl.tensor,
     shards: Parts,
     row_tiles: tl.tensor,
@@ -100,18 +105,23 @@ def _matmul_scatter_kernel(
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
+    COLUMN_TILES: tl.constexpr = column_tiles(WIDTH, BLOCKS.columns)
     link = begin(frame)
     row_tiles, slots, programs = row_tiles.to(tl.int32), slots.to(tl.int32), tl.num_programs(0)
-    tiles = row_tiles * column_tiles(WIDTH, BLOCKS.columns)
+    tiles = row_tiles * COLUMN_TILES
     # A program waits for its twins only when its mailboxes are full, or it has no tile left.
     for first in tl.range(tl.program_id(0), tiles, slots * programs, disable_licm=True):
         filled = tl.minimum(tl.cdiv(tiles - first, programs), slots)
         for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
-            row, columns = _tile_at(first + slot * programs, row_tiles, WIDTH, BLOCKS)
-            _push_tile(link, product, shards, row, columns, slot, out.dtype.element_ty, BLOCKS)
+            row, column = tile_at(first + slot * programs, row_tiles, COLUMN_TILES)
+            rows = _shared_rows(shards, row, BLOCKS.rows)
+            columns = run_of(descriptor, column, WIDTH, BLOCKS.columns)
+            tile = product_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
+            _push_tile(link, narrow(tile, out.dtype.element_ty, frame.arch), rows.live, slot)
         link = barrier(link)
         for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
-            row, columns = _tile_at(first + slot * programs, row_tiles, WIDTH, BLOCKS)
+            row, column = tile_at(first + slot * programs, row_tiles, COLUMN_TILES)
+            columns = lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
             _sum_tile(link, out, shards, row, columns, slot, WIDTH, BLOCKS)
     finish(link)
 
@@ -120,12 +130,13 @@ def _overlapped(
     call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
 ) -> None:
     fabric, width, longest = call.fabric, out.shape[1], max(*shards.counts, 1)
+    x, weight, bias = product.for_kernels()
     # Ranks may differ in their depth and their scales, but not in their tiles.
-    form = product.x.storage.form
+    form = x.storage.form
     any_rank = Storage(width, form and replace(form, group=BLOCK))
     blocks = choose_blocks(
         *(next_power_of_2(longest * fabric.world_size), width, any_rank, any_rank),
-        *(product.x.data.itemsize, fabric.arch),
+        *(x.data.itemsize, fabric.arch),
         programs=min(fabric.programs, FULL_GRID),
         area=fabric.slot_bytes * fabric.world_size // out.itemsize,
     )
@@ -135,7 +146,8 @@ def _overlapped(
     call.launch(
         _matmul_scatter_kernel,
         min(row_tiles * ceil_div(max(width, 1), blocks.columns), fabric.programs // lanes),
-        *(product.for_kernels(), out, shards, row_tiles, lanes * fabric.slot_bytes // mail_bytes),
+        *(x, weight, bias, describe(weight, blocks.columns, blocks, fabric.arch)),
+        *(out, shards, row_tiles, lanes * fabric.slot_bytes // mail_bytes),
         agreed=agreed,
         results=[out],
         lanes=lanes,

@@ -81,16 +81,19 @@ def stage(
 def owner_of(window: Window, row: tl.tensor) -> tl.tensor:
     owner = tl.zeros_like(row)
     for rank in tl.static_range(1, len(window.starts)):
-        owner += row >= window.starts[rank]
+        owner += row >= window.starts[rank].to(tl.int32)
     return owner
 
 
 @triton.jit
 def gathered_lines(window: Window, first: tl.tensor, SIZE: tl.constexpr) -> Lines:
     """Where the window's rows from `first` on lie in the gathered matrix."""
-    row = first + tl.arange(0, SIZE)
-    owner = owner_of(window, row)
-    return Lines(row - pick(window.starts, owner) + pick(window.places, owner), row < window.rows)
+    row = first.to(tl.int32) + tl.arange(0, SIZE)
+    at = row
+    for rank in tl.static_range(len(window.starts)):  # In 32 bits, or a large tile would spill.
+        start, place = window.starts[rank].to(tl.int32), window.places[rank].to(tl.int32)
+        at = tl.where(row >= start, row + (place - start), at)
+    return Lines(at, row < window.rows.to(tl.int32))
 
 
 @triton.jit
@@ -101,5 +104,5 @@ def pull_batch(link: Link, window: Window, planes: tl.tuple, first: tl.tensor) -
     staged_row, one = row - pick(window.starts, owner), tl.full((), 1, tl.int32)
     for i in tl.static_range(len(planes)):
         sources = on_peer(link, planes[i].staged, owner) + staged_row * planes[i].tiling.width
-        targets = planes[i].gathered + lines.at * planes[i].tiling.width
+        targets = planes[i].gathered + lines.at.to(tl.int64) * planes[i].tiling.width
         copy_each(sources, targets, lines.live.to(tl.int32), one, planes[i].tiling)
