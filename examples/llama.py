@@ -1,10 +1,11 @@
-"""A tensor-parallel Llama with one fused kernel at every layer boundary.
+"""A sequence-parallel Llama, whose blocks begin and end in a fused product.
 
 Run it with: symfuse run -n 3 examples/llama.py --check
 
-Each rank holds a share of the heads, of the MLP's width and of the vocabulary, so each block leaves
-it with a partial sum. `reduce_scatter_rmsnorm` adds those up, updates the residual, normalises and
-hands the result to all ranks. Transformers only loads the weights and supplies the rotary angles.
+Between blocks each rank holds its own tokens. Within one it holds all tokens, and a share of the
+heads or of the MLP's width. A column-parallel layer gathers the tokens on the way in. On the way
+out a row-parallel one sums over the ranks, updates the residual and applies the next norm.
+Transformers only loads the weights and supplies the rotary angles.
 """
 
 import argparse
@@ -17,11 +18,22 @@ import transformers
 from torch import Tensor
 
 import symfuse
+from symfuse import ColumnParallelLinear, NormResult, RowParallelLinear
 
 
-def shard(weight: Tensor, dim: int, ctx: symfuse.Context) -> Tensor:
-    start, stop = symfuse.shard_range(weight.shape[dim], ctx.world_size, ctx.rank)
-    return weight.narrow(dim, start, stop - start).contiguous().to(ctx.device)
+def shard(weight: Tensor, ctx: symfuse.Context) -> Tensor:
+    start, stop = symfuse.shard_range(len(weight), ctx.world_size, ctx.rank)
+    return weight[start:stop].to(ctx.device)
+
+
+def shard_sizes(count: int, ctx: symfuse.Context) -> list[int]:
+    ranges = (symfuse.shard_range(count, ctx.world_size, rank) for rank in range(ctx.world_size))
+    return [stop - start for start, stop in ranges]
+
+
+def side_by_side(ctx: symfuse.Context, *linears: Any) -> ColumnParallelLinear:
+    """Layers that have the same input as one, so that it is gathered once."""
+    return ColumnParallelLinear(torch.cat([shard(linear.weight, ctx) for linear in linears]), ctx)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -30,37 +42,39 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Layer:
-    """This rank's share of a decoder layer. Both blocks return partial sums."""
+    """This rank's share of a decoder layer, from after its first norm to after the next one's."""
 
-    def __init__(self, layer: Any, ctx: symfuse.Context) -> None:
+    def __init__(self, layer: Any, next_norm: Any, ctx: symfuse.Context) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self.head_dim = attention.head_dim
-        self.qkv = [
-            shard(p.weight, 0, ctx) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
-        ]
-        self.output = shard(attention.o_proj.weight, 1, ctx)
-        self.gate, self.up = (shard(p.weight, 0, ctx) for p in (mlp.gate_proj, mlp.up_proj))
-        self.down = shard(mlp.down_proj.weight, 1, ctx)
-        self.attention_norm = layer.input_layernorm.weight.to(ctx.device)
+        self.qkv = side_by_side(ctx, attention.q_proj, attention.k_proj, attention.v_proj)
+        self.output = RowParallelLinear.from_linear(attention.o_proj, ctx)
+        self.gate_up = side_by_side(ctx, mlp.gate_proj, mlp.up_proj)
+        self.down = RowParallelLinear.from_linear(mlp.down_proj, ctx)
         self.mlp_norm = layer.post_attention_layernorm.weight.to(ctx.device)
+        self.next_norm, self.eps = next_norm.weight.to(ctx.device), next_norm.variance_epsilon
+        self.head_dim, kv_heads = attention.head_dim, attention.config.num_key_value_heads
+        self.heads = [
+            n * kv_heads // ctx.world_size for n in (attention.num_key_value_groups, 1, 1)
+        ]
         # The KV cache: [1, heads, tokens so far, head_dim].
-        kv_heads = len(self.qkv[1]) // self.head_dim
-        self.keys = self.values = self.output.new_empty(1, kv_heads, 0, self.head_dim)
+        self.keys = self.values = self.next_norm.new_empty(1, self.heads[1], 0, self.head_dim)
 
-    def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        q, k, v = (
-            F.linear(x, w).view(1, len(x), -1, self.head_dim).transpose(1, 2) for w in self.qkv
-        )
+    def __call__(self, x: NormResult, sizes: list[int], cos: Tensor, sin: Tensor) -> NormResult:
+        heads = self.attend(self.qkv(x.values, sizes=sizes), cos, sin)
+        x = self.output(heads, norm_weight=self.mlp_norm, residual=x.residual, eps=self.eps)
+        gate, up = self.gate_up(x.values, sizes=sizes).chunk(2, dim=1)
+        hidden = F.silu(gate) * up
+        return self.down(hidden, norm_weight=self.next_norm, residual=x.residual, eps=self.eps)
+
+    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        q, k, v = qkv.view(1, len(qkv), -1, self.head_dim).transpose(1, 2).split(self.heads, dim=1)
         self.keys = torch.cat([self.keys, rotate(k, cos, sin)], dim=2)
         self.values = torch.cat([self.values, v], dim=2)
         # Only the prompt needs a mask: a later token comes alone and sees the whole cache.
         heads = F.scaled_dot_product_attention(
-            rotate(q, cos, sin), self.keys, self.values, is_causal=len(x) > 1, enable_gqa=True
+            rotate(q, cos, sin), self.keys, self.values, is_causal=len(qkv) > 1, enable_gqa=True
         )
-        return F.linear(heads.transpose(1, 2).reshape(len(x), -1), self.output)
-
-    def mlp(self, x: Tensor) -> Tensor:
-        return F.linear(F.silu(F.linear(x, self.gate)) * F.linear(x, self.up), self.down)
+        return heads.transpose(1, 2).reshape(len(qkv), -1)
 
 
 class Llama:
@@ -68,41 +82,31 @@ class Llama:
 
     def __init__(self, model: Any, ctx: symfuse.Context) -> None:
         self.ctx, self.eps, self.position = ctx, model.config.rms_norm_eps, 0
-        self.vocabulary = [
-            range(*symfuse.shard_range(model.config.vocab_size, ctx.world_size, rank))
-            for rank in range(ctx.world_size)
-        ]
-        self.embedding = shard(model.model.embed_tokens.weight, 0, ctx)
+        self.vocabulary = shard_sizes(model.config.vocab_size, ctx)
+        self.embedding = shard(model.model.embed_tokens.weight, ctx)
         self.angles = model.model.rotary_emb
-        self.layers = [Layer(layer, ctx) for layer in model.model.layers]
-        self.norm = model.model.norm.weight.to(ctx.device)
-        self.head = shard(model.lm_head.weight, 0, ctx)
+        layers = model.model.layers
+        first, *norms = [*(layer.input_layernorm for layer in layers), model.model.norm]
+        self.first_norm = first.weight.to(ctx.device)
+        self.layers = [Layer(layer, norm, ctx) for layer, norm in zip(layers, norms, strict=True)]
+        self.head = ColumnParallelLinear.from_linear(model.lm_head, ctx)
 
     def __call__(self, tokens: list[int]) -> Tensor:
         positions = torch.arange(self.position, self.position + len(tokens))
         self.position += len(tokens)
-        partial = self.embed(tokens)
+        partial, sizes = self.embed(tokens), shard_sizes(len(tokens), self.ctx)
         cos, sin = self.angles(partial, positions[None].to(self.ctx.device))
-        residual = None
+        x = symfuse.reduce_scatter_rmsnorm(partial, self.first_norm, self.ctx, eps=self.eps)
         for layer in self.layers:
-            x, residual = self.boundary(partial, residual, layer.attention_norm)
-            x, residual = self.boundary(layer.attend(x, cos, sin), residual, layer.mlp_norm)
-            partial = layer.mlp(x)
-        x, _ = self.boundary(partial, residual, self.norm)
-        sizes = [len(share) for share in self.vocabulary]
-        return symfuse.all_gather(F.linear(x, self.head), self.ctx, dim=1, sizes=sizes)
+            x = layer(x, sizes, cos, sin)
+        logits = self.head(x.values, sizes=sizes)
+        return symfuse.all_gather(logits, self.ctx, dim=1, sizes=self.vocabulary)
 
     def embed(self, tokens: list[int]) -> Tensor:
-        """A partial sum too: the rank that owns a token has its row, and the rest have zeros."""
-        mine, zeros = self.vocabulary[self.ctx.rank], torch.zeros_like(self.embedding[0])
-        return torch.stack([self.embedding[t - mine.start] if t in mine else zeros for t in tokens])
-
-    def boundary(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Return all rows of the normalised sum, and this rank's rows of the new residual."""
-        result = symfuse.reduce_scatter_rmsnorm(
-            x, weight, self.ctx, residual=residual, eps=self.eps, gather=True
-        )
-        return result.values, result.residual
+        """A partial sum: the rank that owns a token has its row, and the rest have zeros."""
+        first, zeros = sum(self.vocabulary[: self.ctx.rank]), torch.zeros_like(self.embedding[0])
+        mine = range(first, first + len(self.embedding))
+        return torch.stack([self.embedding[t - first] if t in mine else zeros for t in tokens])
 
 
 def load(name: str, layers: int | None, ranks: int) -> Any:
@@ -137,7 +141,7 @@ def check(model: Any, tokens: list[int], logits: Tensor) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Generate text with a tensor-parallel Llama.")
+    parser = argparse.ArgumentParser(description="Generate text with a sequence-parallel Llama.")
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or local folder")
     add("--prompt", default="What is the capital of France?")

@@ -47,6 +47,13 @@ def test_fused_norm(example, pytestconfig):
     assert f"3 ranks on {pytestconfig.getoption('device')}" in output
 
 
+@pytest.mark.gpu  # It needs none, but mostly sleeps.
+def test_late_peer(example):
+    status, output = example("late_peer.py", 2)
+    assert status == 0
+    assert re.search(r"sequential.*rank 0 0%\n.*overlapped.*rank 0 50%", output, re.DOTALL)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/kernels.md"])
 def test_the_program_in_the_docs(example, tmp_path, page):
     text = (Path(__file__).parents[1] / page).read_text()

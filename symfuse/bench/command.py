@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 from symfuse.bench import plot, table
 from symfuse.bench.formats import FORMATS
-from symfuse.bench.options import COLLECTIVES, OPERATIONS, PEERS, TUNABLE, Options
+from symfuse.bench.options import COLLECTIVES, MATMULS, OPERATIONS, PEERS, TUNABLE, Options
 from symfuse.bench.report import Report
+from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
 from symfuse.fused.moe.routing import MAX_EXPERTS, MAX_TOP_K
 from symfuse.fused.moe.weights import WEIGHT_FORMATS
 from symfuse.launchers.discovery import launched
@@ -38,7 +39,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_common_arguments(parser)
 
-    add = parser.add_argument_group("shared-expert, dispatch-combine and moe").add_argument
+    add = parser.add_argument_group("experts and matrix products").add_argument
     add("--experts", type=_at_least(1), metavar="E", help="routed, over all ranks (default: 256)")
     add("--top-k", type=_at_least(1), metavar="K", help="experts a token (default: 8)")
     add("--shared-experts", type=_at_least(1), metavar="E", help="default: 1")
@@ -46,12 +47,13 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         "--intermediate",
         type=_at_least(1),
         metavar="I",
-        help="an expert's channels (default: 2048)",
+        help="an expert's channels (default: 2048), or a product's (3.5 x hidden)",
     )
     add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
 
     add = parser.add_argument_group("contenders").add_argument
-    add("--algorithm", choices=(*ALGORITHMS, "all"), help="force one, or time each of them too")
+    algorithms = (*ALGORITHMS, *MATMUL_ALGORITHMS, "all")
+    add("--algorithm", choices=algorithms, help="force one, or time each of them too")
     add("--peers", type=_peers, metavar="A,B", help=f"none, or some of {', '.join(PEERS)}")
 
     add = parser.add_argument_group("method, with nccl-tests' flags").add_argument
@@ -128,8 +130,9 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
         _refuse(f"--intermediate is at most {_MAX_HIDDEN}, not {inner}")
     if options.top_k > MAX_TOP_K or (options.experts or 0) > MAX_EXPERTS:
         _refuse(f"--top-k is at most {MAX_TOP_K}, and --experts at most {MAX_EXPERTS}")
-    if options.weights and "moe" in options.operations:
-        _refuse("moe is compared with plain weights: --weights is for shared-expert")
+    for operation in ("moe", *MATMULS):
+        if options.weights and operation in options.operations:
+            _refuse(f"{operation} is compared with plain weights: --weights is for shared-expert")
     if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
         _refuse("mxfp4 weights need even hidden and intermediate sizes")
     for operation in options.operations:

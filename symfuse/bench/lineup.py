@@ -10,12 +10,14 @@ import torch
 
 import symfuse
 from symfuse.bench.contender import Contender, Ours
-from symfuse.bench.options import PEERS, Options
+from symfuse.bench.options import MATMULS, PEERS, Options
 from symfuse.bench.peers import flashinfer, nccl, symmetric
 from symfuse.bench.peers.distributed import Distributed
+from symfuse.bench.peers.matmuls import BareGemm
 from symfuse.bench.peers.pytorch import PyTorch
 from symfuse.bench.report import Report
 from symfuse.bench.team import Team, UnavailableError
+from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
 from symfuse.runtime.tuning import ALGORITHMS
 
 _MIB = 2**20
@@ -38,19 +40,22 @@ class Lineup:
     def entries(self) -> dict[str, Callable[[], Contender]]:
         """Each contender's name and how to start it, in running order."""
         options = self._options
+        matmuls = [operation in MATMULS for operation in options.operations]
         algorithms: list[str | None] = [options.algorithm]
         if options.tuning:
             algorithms = [*ALGORITHMS]
         elif options.algorithm == "all":
-            algorithms = [None, *ALGORITHMS]
+            algorithms = [None, *ALGORITHMS * (not all(matmuls)), *MATMUL_ALGORITHMS * any(matmuls)]
         entries: dict[str, Callable[[], Contender]] = {}
-        for placement in ("heap", "ordinary"):
+        # The products gain nothing from the heap.
+        for placement in ("ordinary",) if all(matmuls) else ("heap", "ordinary"):
             for algorithm in algorithms:
                 name = "/".join(filter(None, ["symfuse", placement, algorithm]))
                 entries[name] = functools.partial(self._ours, placement, algorithm)
 
         peers = {
             "pytorch": lambda: PyTorch(self._ordinary),
+            "bare-gemm": lambda: BareGemm(self._ordinary),
             "gloo": self._gloo,
             "nccl": lambda: Distributed(self._team, self._communicators, self._ordinary),
             "torch-symm": lambda: symmetric.Direct(self._memory),
@@ -61,6 +66,8 @@ class Lineup:
         usual = [peer for peer in PEERS if not (peer == "gloo" and self._team.on_gpu)]
         if "shared-expert" not in options.operations:
             usual.remove("pytorch")
+        if not any(matmuls):
+            usual.remove("bare-gemm")
         wanted = usual if options.peers is None else options.peers
         return entries | {name: peers[name] for name in peers if name.split("/")[0] in wanted}
 

@@ -15,12 +15,17 @@ FUSIONS = {
     "all-reduce-norm": "all_reduce_rmsnorm",
     "all-gather-quant": "all_gather_quant",
 }
+MATMULS = {
+    "all-gather-matmul": "all_gather_matmul",
+    "matmul-reduce-scatter": "matmul_reduce_scatter",
+}
 TUNABLE = FUSIONS | COLLECTIVES
 OPERATIONS = TUNABLE | {name: name for name in ("barrier", "quantize", "dequantize")}
 OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
+OPERATIONS |= MATMULS
 
 # In the order they run: those most likely to hang come last.
-PEERS = ("pytorch", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
+PEERS = ("pytorch", "bare-gemm", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
 
 
 @dataclass(frozen=True, kw_only=True)

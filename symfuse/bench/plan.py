@@ -8,7 +8,8 @@ from symfuse.bench.case import Case
 from symfuse.bench.collectives import Barrier, Collective
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
-from symfuse.bench.options import COLLECTIVES, Options
+from symfuse.bench.matmuls import Matmul
+from symfuse.bench.options import COLLECTIVES, MATMULS, Options
 from symfuse.bench.routing import DispatchCombine, Layer
 from symfuse.bench.team import Team
 
@@ -21,6 +22,7 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "shared-expert": SharedExpert,
     "dispatch-combine": DispatchCombine,
     "moe": Layer,
+    **dict.fromkeys(MATMULS, Matmul),
 }
 
 
@@ -55,6 +57,8 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
         return _geometric(1, most, options.factor)
     if operation == "shared-expert" and on_gpu:
         return [16, 128, 1024]
+    if operation in MATMULS and on_gpu:
+        return [16, 128, 1024, 8192]
     if operation in ("dispatch-combine", "moe"):
         return [8, 128] if on_gpu else [2]
     decode = [1] if operation == "all-reduce-norm" else []

@@ -9,7 +9,9 @@ import torch.distributed as dist
 from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
 from symfuse.bench.fusions import Norm, Rowwise
+from symfuse.bench.matmuls import Matmul
 from symfuse.bench.peers.local import local_step
+from symfuse.bench.peers.matmuls import beside_collective
 from symfuse.bench.peers.routing import by_all_gather, by_all_to_all
 from symfuse.bench.routing import DispatchCombine
 from symfuse.bench.slots import Slot
@@ -33,7 +35,7 @@ class Distributed(Contender):
             raise UnavailableError("it has no such operation")
         if isinstance(case, DispatchCombine):
             return self._routings(case)
-        bind: Any = self._collective
+        bind: Any = _product if isinstance(case, Matmul) else self._collective
         if isinstance(case, Rowwise):
             if not (case.sharded or isinstance(case, Norm)):
                 raise UnavailableError("it has no such operation")
@@ -65,6 +67,11 @@ class Distributed(Contender):
                 return in_turn([lambda: _all_gather(out, x, group)], out)
             case _:
                 return in_turn([lambda: dist.all_to_all_single(out, x, group=group)], out)
+
+
+def _product(case: Matmul, group: Any, slot: Slot) -> Call:
+    collective = functools.partial(_all_gather if case.gathers else _reduce_scatter, group=group)
+    return beside_collective(case, collective, slot)
 
 
 def _all_reduce_norm(case: Norm, group: Any, slot: Slot) -> Call:

@@ -10,7 +10,9 @@ import torch
 from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
 from symfuse.bench.fusions import Norm
+from symfuse.bench.matmuls import Matmul
 from symfuse.bench.peers.local import local_step
+from symfuse.bench.peers.matmuls import pipelined
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import Team, UnavailableError
 
@@ -182,6 +184,11 @@ class Direct(_AllReduces):
 
 class Staged(_AllReduces):
     """On ordinary tensors, which it first copies into symmetric memory."""
+
+    def settings(self, case: Case) -> dict[str, Setting]:
+        if isinstance(case, Matmul):
+            return {"pipelined": functools.partial(pipelined, case, self._memory.group)}
+        return super().settings(case)
 
     def _kernels(self, x: torch.Tensor, out: torch.Tensor) -> dict[str, Kernel]:
         stage = self._memory.arena[: x.nbytes].view(x.dtype).view(x.shape)

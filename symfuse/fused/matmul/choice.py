@@ -5,7 +5,7 @@ from symfuse.runtime.call import Call
 from symfuse.runtime.context import meet
 from symfuse.runtime.fabric import Fabric
 
-ALGORITHMS = ("overlapped", "sequential")
+MATMUL_ALGORITHMS = ("overlapped", "sequential")
 
 # With fewer of either, the links take less time than PyTorch's GEMM gains over these kernels.
 _OVERLAP_RANKS = 4
@@ -22,8 +22,9 @@ def choose_algorithm(fabric: Fabric, forced: str | None, shards: Parts) -> str:
         even = max(shards.counts) * world <= 1.1 * rows
         pays = separate and even and world >= _OVERLAP_RANKS and rows >= _OVERLAP_ROWS
         return "overlapped" if pays else "sequential"
-    if forced not in ALGORITHMS:
-        raise ValueError(f"algorithm must be {' or '.join(map(repr, ALGORITHMS))}, got {forced!r}")
+    if forced not in MATMUL_ALGORITHMS:
+        names = " or ".join(map(repr, MATMUL_ALGORITHMS))
+        raise ValueError(f"algorithm must be {names}, got {forced!r}")
     return forced
 
 

@@ -38,7 +38,7 @@ from symfuse.fused.matmul.staging import (
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
-from symfuse.runtime.device.link import Frame, Link, healthy
+from symfuse.runtime.device.link import Frame, Link, Scalar, healthy
 from symfuse.runtime.device.progress import (
     announce,
     await_count,
@@ -56,12 +56,12 @@ _PROGRAMS_PER_PULLER = 8  # Of a whole GPU, that keeps a megabyte in flight: eno
 class Queue(NamedTuple):
     """The order of a window's blocks of rows, and the counters through which programs share it."""
 
-    blocks: int
-    first: int
+    blocks: Scalar
+    first: Scalar
     """The block at which it starts, to go round from there."""
-    own: int
+    own: Scalar
     """How many blocks from there hold only this rank's rows."""
-    pullers: int
+    pullers: Scalar
     tiles_drawn: torch.Tensor
     batches_drawn: torch.Tensor
     """For each block, like the next."""

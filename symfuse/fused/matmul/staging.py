@@ -16,7 +16,7 @@ from symfuse.comms.routes import copy_each
 from symfuse.fused.gemm import Lines
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.addresses import on_peer
-from symfuse.runtime.device.link import Link, pick
+from symfuse.runtime.device.link import Link, Scalar, pick
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.kernels import Ints
 from symfuse.runtime.sizes import round_up
@@ -31,7 +31,7 @@ _BATCH = tl.constexpr(BATCH)
 class Window(NamedTuple):
     """The rows that all ranks have staged, numbered in rank order."""
 
-    rows: int
+    rows: Scalar
     starts: Ints
     """The number of each rank's first row."""
     places: Ints
