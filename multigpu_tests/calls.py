@@ -13,15 +13,16 @@ from tests.tensors import assert_same_bits, random
 
 HIDDEN = 576  # most tests share it, and so share their compiled kernels
 ALL = ("packets", "direct", "streamed")
+ALL_REDUCES = (*ALL, "relayed")
 ALGORITHMS = {
-    "all_reduce": ALL,
+    "all_reduce": ALL_REDUCES,
     "reduce_scatter": ALL,
     "all_gather": ALL,
     "all_to_all": ALL,
     "broadcast": ALL,
     "quantized_all_reduce": ("streamed",),
     "reduce_scatter_rmsnorm": ("direct", "streamed"),
-    "all_reduce_rmsnorm": ALL,
+    "all_reduce_rmsnorm": ALL_REDUCES,
     "all_gather_quant": ("direct", "streamed"),
 }
 OPERATIONS = list(ALGORITHMS)

@@ -92,9 +92,25 @@ def test_every_format_without_the_gather(ctx, fmt):
 
 @pytest.mark.parametrize("fmt", spread(FORMATS, over=(4, 2, 3)), ids=str)
 def test_all_reduce_rmsnorm_in_every_format(ctx, fmt):
-    xs = per_rank(ctx, (3, HIDDEN))
-    for algorithm in ("packets", "streamed"):
-        check_norm(ctx, "all_reduce", xs, fmt=fmt, algorithm=algorithm)
+    for rows, algorithm in ((2, "packets"), (3, "streamed")):
+        check_norm(ctx, "all_reduce", per_rank(ctx, (rows, HIDDEN)), fmt=fmt, algorithm=algorithm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("hidden", "fmt"),
+    [
+        *spread([(2880, fmt) for fmt in (None, *FORMATS)], over=(2,)),
+        on((1, 4, 8), 7168, PER_TOKEN),
+        on(2, 32768, STATIC),
+    ],
+    ids=str,
+)
+def test_a_decode_row_is_split_among_programs(new_context, hidden, fmt):
+    ctx = new_context(programs=8)
+    for seed, rows in enumerate([1, 2, 1]):
+        xs = per_rank(ctx, (rows, hidden), seed=seed)
+        check_norm(ctx, "all_reduce", xs, fmt=fmt, in_place=True, algorithm="packets")
 
 
 @pytest.mark.parametrize("fmt", spread(FORMATS, over=(3, 4, 2)), ids=str)

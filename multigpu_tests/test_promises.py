@@ -147,7 +147,7 @@ def test_rows_wider_than_a_programs_share_of_the_workspace(new_context, name):
 @pytest.mark.parametrize(("name", "algorithm"), spread(PATHS, over=(3, 2)))
 def test_more_tiles_than_programs(new_context, name, algorithm):
     ctx = new_context(programs=2)
-    run_and_check(ctx, name, algorithm, rows=9 if algorithm == "packets" else 130)
+    run_and_check(ctx, name, algorithm, rows=9 if algorithm in ("packets", "relayed") else 130)
 
 
 def test_barrier_holds_until_every_rank_has_arrived(ctx, tmp_path):

@@ -36,7 +36,7 @@ def test_any_call_may_follow_any_other(ctx, count):
     calls = []
     for seed in range(count * repeats(ctx)):
         name, algorithm = shared.choice(PATHS)
-        rows = shared.choice([1, 2, 7] if algorithm == "packets" else [1, 7, 70])
+        rows = shared.choice([1, 2, 7] if algorithm in ("packets", "relayed") else [1, 7, 70])
         calls.append(Call(ctx, name, algorithm, rows=rows, seed=seed))
     run_out_of_step(ctx, calls)
 

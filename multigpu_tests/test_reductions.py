@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import symfuse
-from multigpu_tests.calls import ALL, HIDDEN, own_rows
+from multigpu_tests.calls import ALL, ALL_REDUCES, HIDDEN, own_rows
 from multigpu_tests.helpers import mine, on, output, per_rank
 from tests import reference
 from tests.formats import as_quant
@@ -41,6 +41,7 @@ def test_operators_and_dtypes(ctx, dtype, op):
         on(2, torch.float32, "min", "direct"),
         on(2, torch.float32, "avg", "packets"),
         on(2, torch.float64, "max", "packets"),
+        on(2, torch.float64, "avg", "relayed"),
     ],
     ids=str,
 )
@@ -59,7 +60,7 @@ def test_every_pair_of_special_values(ctx, dtype, op, algorithm):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALL_REDUCES)
 def test_sums_run_in_rank_order_and_round_once(ctx, algorithm):
     # Another order changes the first column; rounding after each step changes the second.
     columns = torch.tensor([[2.0**24, 256], [1, 1], [-(2.0**24), 1], [0.5, 0]])
@@ -69,7 +70,7 @@ def test_sums_run_in_rank_order_and_round_once(ctx, algorithm):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALL_REDUCES)
 def test_all_reduce_in_place(ctx, algorithm):
     xs = per_rank(ctx, (7, HIDDEN))
     x = mine(ctx, xs, algorithm == "direct")

@@ -18,6 +18,7 @@ from symfuse.runtime.board import Board, board_bytes
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.heap import Heap
 from symfuse.runtime.memory.cpu import CpuProvider, HostRegion
+from symfuse.runtime.parameters import Ints
 
 
 @dataclass
@@ -61,8 +62,8 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
         heap=Heap(heap, 256 << 20),
         signal_region=None,
         board=Board(mmap.mmap(-1, board_bytes(world_size)), 0, world_size, 1),
-        heaps=kernels.Ints([heap.address] * world_size),
-        signals=kernels.Ints([0] * world_size),
+        heaps=Ints([heap.address] * world_size),
+        signals=Ints([0] * world_size),
         board_address=0,
         mappings=ExitStack(),
     )

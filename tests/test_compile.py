@@ -71,6 +71,7 @@ def check_assembly(built, arch):
 KERNELS = [
     ("barrier", None),
     ("all_reduce", "packets"),
+    ("all_reduce", "relayed"),
     ("all_reduce", "streamed"),
     ("reduce_scatter", "direct"),
     ("all_gather", "direct"),
@@ -90,7 +91,6 @@ OTHER_ROUTES = [
     ("all_gather", "packets"),
     ("all_gather", "streamed"),
     ("broadcast", "direct"),
-    ("all_reduce_rmsnorm", "direct"),
     ("reduce_scatter_rmsnorm", "streamed"),
 ]
 # Compile time grows with the world size, so only one architecture gets the one with most pressure.

@@ -19,8 +19,10 @@ from symfuse.comms.cost import choose
 from symfuse.comms.move import Move, launch_move, move_costs
 from symfuse.comms.plan import Parts
 from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.repeat import repeatable
 
 
+@repeatable
 def all_gather(
     x: torch.Tensor,
     ctx: Context,

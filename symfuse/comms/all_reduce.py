@@ -1,10 +1,12 @@
 """All-reduce. With `n` bytes in `x`, a rank sends:
 
 - one-shot (packets): all of `x` to every peer, `2 n (W - 1)` with the tags, in one trip;
-- two-shot (direct, streamed): `2 n (W - 1) / W`. Each rank reduces a shard and hands it out.
+- two-shot (direct, streamed): `2 n (W - 1) / W`. Each rank reduces a shard and hands it out;
+- two-shot by packets (relayed): twice that with the tags, in two trips and with no fence.
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -17,24 +19,35 @@ from symfuse.comms.plan import (
     Route,
     Schedule,
     copy_tiling,
+    packet_plan,
+    packet_programs,
     stream_schedule,
 )
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import (
     Piece,
     collect,
+    count_of,
+    counts_of,
     first_start,
+    load_tiles,
     offset_of,
+    places_of,
     scatter,
     sources_for,
+    store_tiles,
     stride,
     targets_for,
+    tile_index,
 )
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
-from symfuse.runtime.device.link import Frame
+from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.sizes import ceil_div
 
 
 @triton.jit
@@ -66,12 +79,88 @@ def _two_shot_kernel(
     finish(link)
 
 
-def all_reduce_by_packets(
-    call: Call, x: torch.Tensor, out: torch.Tensor, op: str, agreed: dict[str, object]
+@triton.jit
+def _relayed_kernel(
+    frame: Frame,
+    x: tl.tensor,
+    out: tl.tensor,
+    shards: Parts,
+    schedule: Schedule,
+    OP: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    width = math.gcd(16 // x.itemsize, x.numel())
-    whole = Parts.overlaid([x.numel() // width] * call.fabric.world_size)
-    reduce_by_packets(call, x, out, whole, width, op, agreed, same=True)
+    link = begin(frame)
+    index = tile_index(TILING)
+    for start in tl.range(
+        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
+    ):
+        piece = Piece(shards, start, schedule.piece)
+        theirs = counts_of(piece, TILING.width)
+        own = [count_of(piece, frame.rank) * TILING.width for _ in theirs]
+        terms = load_tiles(places_of(x, piece, TILING.width), theirs, index, False)
+        link, total = exchange_packets(link, terms, theirs, own, OP)
+        link, totals = exchange_packets(link, [total for _ in own], own, theirs)
+        if healthy(link):
+            store_tiles(places_of(out, piece, TILING.width), theirs, index, totals)
+    finish(link)
+
+
+def all_reduce_costs(
+    fabric: Fabric, nbytes: int, direct: Route, on_heap: str
+) -> dict[str, Cost | str]:
+    """`on_heap` names the tensors of which `direct` needs one on the heap."""
+    world = fabric.world_size
+    shard = ceil_div(nbytes, world)
+    half = shard * (world - 1)
+    return {
+        "packets": packets_cost(fabric, nbytes, nbytes * (world - 1)),
+        "relayed": packets_cost(fabric, shard, half, shots=2),
+        "direct": two_shot_cost(direct, half, half) if direct != Route() else off_heap(on_heap),
+        "streamed": two_shot_cost(Route(), half, half),
+    }
+
+
+def launch_all_reduce(
+    call: Call,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    op: str,
+    algorithm: str,
+    agreed: dict[str, object],
+) -> None:
+    fabric, width = call.fabric, math.gcd(16 // x.itemsize, x.numel())
+    agreed = {**agreed, "algorithm": algorithm}
+    if algorithm == "packets":
+        whole = Parts.overlaid([x.numel() // width] * fabric.world_size)
+        reduce_by_packets(call, x, out, whole, width, op, agreed, same=True)
+        return
+
+    shards = Parts.adjacent(shard_sizes(x.numel() // width, fabric.world_size))
+    route: dict[str, Any]
+    if algorithm == "relayed":
+        schedule, tiling = packet_plan(fabric, shards.counts[0], width, x.itemsize)
+        kernel, programs, route = _relayed_kernel, packet_programs(fabric), {}
+    else:
+        schedule = stream_schedule(fabric, shards.counts[0], width * x.itemsize)
+        tiling = copy_tiling(width, x.itemsize)
+        kernel, programs, route = _two_shot_kernel, fabric.programs, {"ROUTE": Route()}
+        if algorithm == "direct":
+            agreed |= {"x at": heap_offset(call, x), "out at": heap_offset(call, out)}
+            route["ROUTE"] = _direct_route(call, x, out)
+    call.launch(
+        kernel,
+        schedule.programs(programs),
+        *(x, out, shards, schedule),
+        agreed=agreed,
+        results=[out],
+        OP=op,
+        TILING=tiling,
+        **route,
+    )
+
+
+def _direct_route(call: Call, x: torch.Tensor, out: torch.Tensor) -> Route:
+    return Route(pull=heap_offset(call, x) is not None, push=heap_offset(call, out) is not None)
 
 
 def all_reduce(
@@ -79,40 +168,12 @@ def all_reduce(
 ) -> torch.Tensor:
     """The exact all-reduce. The public function also quantises, so it lives in `fused`."""
     with start_call(ctx, "all_reduce") as call:
-        fabric, world = call.fabric, ctx.world_size
         check_reduction(call, x, op)
         x = dense(x)
         result = Output("out", out, x.shape, x.dtype, x.device, reads=[x])
-
-        x_at, out_at = heap_offset(call, x), heap_offset(call, result.buffer)
-        direct = Route(pull=x_at is not None, push=out_at is not None)
-        half = x.nbytes * (world - 1) / world
-        costs: dict[str, Cost | str] = {
-            "packets": packets_cost(fabric, x.nbytes, x.nbytes * (world - 1)),
-            "direct": two_shot_cost(direct, half, half)
-            if direct != Route()
-            else off_heap("x or out"),
-            "streamed": two_shot_cost(Route(), half, half),
-        }
+        direct = _direct_route(call, x, result.buffer)
+        costs = all_reduce_costs(call.fabric, x.nbytes, direct, "x or out")
         algorithm = choose(call, algorithm, x.nbytes, costs)
-        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "algorithm": algorithm}
-
-        if algorithm == "packets":
-            all_reduce_by_packets(call, x, result.buffer, op, agreed)
-        else:
-            if algorithm == "direct":
-                agreed |= {"x at": x_at, "out at": out_at}
-            width = math.gcd(16 // x.itemsize, x.numel())
-            shards = Parts.adjacent(shard_sizes(x.numel() // width, world))
-            schedule = stream_schedule(fabric, shards.counts[0], width * x.itemsize)
-            call.launch(
-                _two_shot_kernel,
-                schedule.programs(fabric.programs),
-                *(x, result.buffer, shards, schedule),
-                agreed=agreed,
-                results=[result.buffer],
-                OP=op,
-                ROUTE=direct if algorithm == "direct" else Route(),
-                TILING=copy_tiling(width, x.itemsize),
-            )
+        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op}
+        launch_all_reduce(call, x, result.buffer, op, algorithm, agreed)
         return result.deliver()

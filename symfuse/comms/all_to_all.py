@@ -29,6 +29,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, with_fault
 from symfuse.runtime.layout import Fault
+from symfuse.runtime.repeat import repeatable
 
 _SIZES = tl.constexpr(Fault.SIZES.value)
 
@@ -102,6 +103,7 @@ def _equal_sizes(total: int, world_size: int) -> tuple[int, ...]:
     return (total // world_size,) * world_size
 
 
+@repeatable
 def all_to_all(
     x: torch.Tensor,
     ctx: Context,

@@ -1,8 +1,10 @@
 """Barrier."""
 
 from symfuse.runtime.context import Context, meet, start_call
+from symfuse.runtime.repeat import repeatable
 
 
+@repeatable
 def barrier(ctx: Context) -> None:
     """Hold this stream until every rank's stream has come this far. The host does not wait."""
     with start_call(ctx, "barrier") as call:

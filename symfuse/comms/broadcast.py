@@ -32,6 +32,7 @@ from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.repeat import repeatable
 
 
 @triton.jit
@@ -90,6 +91,7 @@ def _relay(
     )
 
 
+@repeatable
 def broadcast(
     x: torch.Tensor, ctx: Context, *, src: int = 0, algorithm: str | None = None
 ) -> torch.Tensor:

@@ -8,9 +8,14 @@ from symfuse.runtime.call import Call
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.sizes import ceil_div
 
-_TRIP_US = 1.0
+# Microseconds, fitted to ranks that share an H100. The trip over a link is an estimate.
+_LINK_TRIP_US = 1.0
+_MEMORY_TRIP_US = 0.3
 _FENCE_US = 1.2
+_COPY_US = 0.7
+_LAUNCH_US = 0.5  # For each rank on the GPU.
 _MEMORY_GBPS = 1500.0  # Of a copy, counting each byte once.
+_STAGING_GBPS = 3000.0  # The workspace is mostly in the L2.
 
 
 class Cost(NamedTuple):
@@ -21,31 +26,45 @@ class Cost(NamedTuple):
     fences: int
     link_bytes: float
     """Sent to peers."""
+    copies: int = 0
+    """Out of the workspace or the packet buffers, one after another."""
     staged_bytes: float = 0
-    """Copied out of the workspace."""
+    """In those copies."""
+    launches: int = 1
 
     def microseconds(self, fabric: Fabric) -> float:
-        memory = _MEMORY_GBPS / max(fabric.ranks_per_gpu, 1)
-        link = memory if fabric.ranks_per_gpu == fabric.world_size else fabric.arch.link_gbps
-        latency = self.trips * _TRIP_US + self.fences * _FENCE_US
-        return latency + (self.link_bytes / link + self.staged_bytes / memory) / 1e3
+        sharing, linked = max(fabric.ranks_per_gpu, 1), fabric.ranks_per_gpu < fabric.world_size
+        link = fabric.arch.link_gbps if linked else _MEMORY_GBPS / sharing
+        return (
+            self.launches * sharing * _LAUNCH_US
+            + self.trips * (_LINK_TRIP_US if linked else _MEMORY_TRIP_US)
+            + self.fences * _FENCE_US
+            + self.copies * _COPY_US
+            + (self.link_bytes / link + self.staged_bytes * sharing / _STAGING_GBPS) / 1e3
+        )
 
 
-def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float) -> Cost:
-    """Tags double the bytes, and each round is a trip."""
+def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float, shots: int = 1) -> Cost:
+    """The sizes are those of one shot. Tags double the bytes, and each round is a trip."""
     rounds = ceil_div(longest_bytes, packet_programs(fabric) * packet_tile_bytes(fabric))
-    return Cost(max(rounds, 1), 0, 2 * sent_bytes, 2 * sent_bytes)
+    trips, tagged = shots * max(rounds, 1), shots * 2 * sent_bytes
+    return Cost(trips, 0, tagged, trips, tagged)
+
+
+def mailed_cost(sent_bytes: float) -> Cost:
+    return Cost(1, 1, sent_bytes, 1, sent_bytes)
 
 
 def scatter_cost(route: Route, scattered_bytes: float) -> Cost:
-    """Pulling takes an entry barrier, a round trip and an exit barrier. Mail takes a copy."""
-    return Cost(4, 2, scattered_bytes) if route.pull else Cost(1, 1, *[scattered_bytes] * 2)
+    """Pulling takes an entry barrier, a round trip and an exit barrier."""
+    return Cost(4, 2, scattered_bytes) if route.pull else mailed_cost(scattered_bytes)
 
 
 def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -> Cost:
     """Two barriers. Pulling adds a round trip; a mailbox adds a copy."""
     staged = scattered_bytes * (not route.pull) + gathered_bytes * (not route.push)
-    return Cost(2 + 2 * route.pull, 2, scattered_bytes + gathered_bytes, staged)
+    copies = 2 - route.pull - route.push
+    return Cost(2 + 2 * route.pull, 2, scattered_bytes + gathered_bytes, copies, staged)
 
 
 def off_heap(name: str) -> str:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import heap_offset
-from symfuse.comms.cost import Cost, off_heap, packets_cost
+from symfuse.comms.cost import Cost, mailed_cost, off_heap, packets_cost
 from symfuse.comms.plan import (
     Parts,
     Schedule,
@@ -42,7 +42,7 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange_packets
 from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.kernels import Pointer
+from symfuse.runtime.parameters import Pointer
 
 
 @triton.jit
@@ -145,7 +145,7 @@ def move_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | 
     return {
         "packets": packets_cost(fabric, longest, sent),
         "direct": Cost(2, 2, sent) if on_heap else off_heap("out"),
-        "streamed": Cost(1, 1, sent, sent),
+        "streamed": mailed_cost(sent),
     }
 
 

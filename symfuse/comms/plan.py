@@ -9,7 +9,8 @@ from typing import NamedTuple
 from symfuse.runtime import layout
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.kernels import THREADS, Ints
+from symfuse.runtime.kernels import THREADS
+from symfuse.runtime.parameters import Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 _MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.

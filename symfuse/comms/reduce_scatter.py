@@ -24,6 +24,7 @@ from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
+from symfuse.runtime.repeat import repeatable
 
 
 @triton.jit
@@ -51,6 +52,7 @@ def _reduce_scatter_kernel(
     finish(link)
 
 
+@repeatable
 def reduce_scatter(
     x: torch.Tensor,
     ctx: Context,

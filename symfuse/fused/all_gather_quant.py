@@ -22,6 +22,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.repeat import repeatable
 
 
 @triton.jit
@@ -59,6 +60,7 @@ def _all_gather_quant_kernel(
     finish(link)
 
 
+@repeatable
 def all_gather_quant(
     x: torch.Tensor,
     ctx: Context,

@@ -25,7 +25,8 @@ from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.reduce import average
-from symfuse.runtime.kernels import Pointer
+from symfuse.runtime.parameters import Pointer
+from symfuse.runtime.repeat import repeatable
 
 _CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
 
@@ -105,6 +106,7 @@ def _launch(
     )
 
 
+@repeatable
 def all_reduce(
     x: torch.Tensor,
     ctx: Context,

@@ -1,43 +1,55 @@
 """All-reduce, residual, RMSNorm and quantisation, with all rows on every rank.
 
-The links carry what an all-reduce's do. Every rank needs the whole new residual, so the sums are
-handed out and each rank normalises all of them: that sends less than handing out the results.
+At decode sizes it is one kernel and one trip, with each row split among several programs.
+Beyond them, an all-reduce is followed by a norm that has the whole GPU to itself: every rank needs
+the whole new residual, so handing out the sums sends less than handing out the results.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.all_reduce import all_reduce_by_packets
-from symfuse.comms.arguments import dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
-from symfuse.comms.plan import Parts, Route, Schedule, packet_programs
-from symfuse.comms.reduction import reduce_into
-from symfuse.comms.routes import (
-    Piece,
-    count_of,
-    first_start,
-    offset_of,
-    scatter,
-    sources_for,
-    stride,
-)
+from symfuse.comms.all_reduce import all_reduce_costs, launch_all_reduce
+from symfuse.comms.arguments import dense, heap_offset
+from symfuse.comms.cost import Cost, choose, packets_cost
+from symfuse.comms.plan import Route, packet_programs
 from symfuse.fused.local import begin_tile, launch_tiles
-from symfuse.fused.norm import Norm, NormCall, NormResult, add_norm_quantize, load_norm_inputs
+from symfuse.fused.norm import (
+    Norm,
+    NormCall,
+    NormResult,
+    add_norm_quantize,
+    add_residual,
+    load_norm_inputs,
+    normalize,
+    sum_pairwise,
+    to_planes,
+)
 from symfuse.fused.outputs import OutLike
-from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import check_rows, plan_rows
-from symfuse.fused.tiles import Tile, load_rows, store_planes
+from symfuse.fused.quant.codec import magnitudes
+from symfuse.fused.quant.formats import Format, QuantLike
+from symfuse.fused.rows import Rows, check_rows
+from symfuse.fused.tiles import Tile, first_column, load_rows, store_planes
 from symfuse.runtime import layout
 from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.device.addresses import inbox, outbox
-from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.siblings import share_with_siblings
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.kernels import THREADS
-from symfuse.runtime.sizes import ceil_div
+from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.sizes import ceil_div, next_power_of_2
+from symfuse.runtime.tape import scratch_like
+
+_LEAST_BLOCK = 1024
+_MOST_PACKET_BYTES = 64 << 10  # Over all ranks, which one program's registers must hold.
+
+
+@triton.constexpr_function
+def _has_row_scale(form: Format | None) -> bool:
+    return form is not None and form.scaling == "fp32" and not form.group
 
 
 @triton.jit
@@ -45,24 +57,32 @@ def _one_shot_kernel(
     frame: Frame, x: tl.tensor, norm: Norm, planes: tl.tuple, count: tl.tensor
 ) -> None:
     ROWS: tl.constexpr = norm.rows
+    PARTS: tl.constexpr = ROWS.parts
     link = begin(frame)
     # 8 bytes an access, which is a pair of packets: threads send just what they load.
     VECTOR: tl.constexpr = 8 // ROWS.itemsize
-    column = tl.max_contiguous(tl.arange(0, ROWS.block), VECTOR)
-    for row in tl.range(
-        tl.program_id(0), tl.maximum(count, 1), tl.num_programs(0), disable_licm=True
-    ):
-        exists = (row < count).to(tl.int32)
-        width, tile = exists * ROWS.width, Tile(tl.zeros_like(exists), exists, exists)
-        own = tl.load(x + row * ROWS.width + column, column < width, 0)
-        inputs = load_norm_inputs(norm, row, tile)
-        widths = [width for _ in frame.heaps]
-        link, total = exchange_packets(link, [own for _ in widths], widths, widths, "sum")
-        total = total[None, :]
-        if healthy(link):
-            store_planes(
-                planes, row, tile, add_norm_quantize(total, inputs, norm, row, tile, frame.arch)
-            )
+    column = first_column(ROWS) + tl.max_contiguous(tl.arange(0, ROWS.block), VECTOR)
+    row = (tl.program_id(0) // PARTS).to(tl.int64)
+    exists = (row < count).to(tl.int32)
+    tile = Tile(tl.zeros_like(exists), exists, exists)
+
+    own = tl.load(x + row * ROWS.width + column, column < exists * ROWS.width, 0)
+    inputs = load_norm_inputs(norm, row, tile)
+    sizes = [exists * tl.minimum(ROWS.width - first_column(ROWS), ROWS.block) for _ in frame.heaps]
+    link, total = exchange_packets(link, [own for _ in sizes], sizes, sizes, "sum")
+    if healthy(link):
+        h = add_residual(total[None, :], inputs, norm, row, tile, frame.arch)
+        squares = sum_pairwise(h * h)
+        if PARTS > 1:
+            link, terms = share_with_siblings(link, tl.sum(squares), PARTS, 0)
+            squares = sum_pairwise(terms[None, :])
+        y = normalize(h, squares, inputs, norm, frame.arch)
+        if PARTS > 1 and _has_row_scale(norm.form):
+            link, peaks = share_with_siblings(link, tl.max(magnitudes(widen(y))), PARTS, 1)
+            blocks = to_planes(y, inputs, norm, frame.arch, tl.max(peaks))
+        else:
+            blocks = to_planes(y, inputs, norm, frame.arch)
+        store_planes(planes, row, tile, blocks)
     finish(link)
 
 
@@ -81,56 +101,19 @@ def _norm_kernel(
     store_planes(planes, row, tile, add_norm_quantize(rows, inputs, norm, row, tile, ARCH))
 
 
-@triton.jit
-def _two_shot_kernel(
-    frame: Frame,
-    x: tl.tensor,
-    norm: Norm,
-    planes: tl.tuple,
-    shards: Parts,
-    schedule: Schedule,
-    PULL: tl.constexpr,
-) -> None:
-    ROWS: tl.constexpr = norm.rows
-    link = begin(frame)
-    if PULL:
-        link = barrier(link)  # Every peer's x is ready.
-    for start in tl.range(
-        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
-    ):
-        piece = Piece(shards, start, schedule.piece)
-        if not PULL:
-            link = scatter(link, x, piece, ROWS.tiling)
-        sources = sources_for(link, x, offset_of(piece, frame.rank) * ROWS.width, PULL)
-        outboxes: tl.tuple = ()
-        for rank in tl.static_range(len(frame.heaps)):
-            outboxes += (outbox(link, rank, x.dtype.element_ty),)
-        reduce_into(link, sources, outboxes, piece, "sum", ROWS.tiling)
-        link = barrier(link)  # It also tells that the peers have read this piece of x.
-        if healthy(link):
-            for owner in range(len(frame.heaps)):
-                row, count = offset_of(piece, owner), count_of(piece, owner)
-                for first in tl.range(0, count, ROWS.per_tile, disable_licm=True):
-                    tile = Tile(first, count, piece.size)
-                    inputs = load_norm_inputs(norm, row, tile)
-                    total = load_rows(inbox(link, owner, x.dtype.element_ty), tile, ROWS)
-                    blocks = add_norm_quantize(total, inputs, norm, row, tile, frame.arch)
-                    store_planes(planes, row, tile, blocks)
-    finish(link)
+def _one_shot_rows(fabric: Fabric, count: int, hidden: int, itemsize: int) -> Rows | None:
+    """Rows in as many parts as there are programs for, or None if one kernel cannot hold them."""
+    parts = min(packet_programs(fabric) // max(count, 1), layout.MAX_SIBLINGS)
+    if not parts:
+        return None
+    share = hidden if fabric.arch.backend == "cpu" else ceil_div(hidden, parts)
+    block = max(next_power_of_2(share), _LEAST_BLOCK)
+    if block * itemsize > min(layout.PACKET_BYTES, _MOST_PACKET_BYTES // fabric.world_size):
+        return None
+    return Rows(hidden, block, 1, itemsize, parts=ceil_div(hidden, block))
 
 
-def _fits_one_program(fabric: Fabric, row_bytes: int) -> bool:
-    """Whether one program can hold every rank's packets of a row."""
-    return row_bytes <= min(layout.PACKET_BYTES, (64 << 10) // fabric.world_size)
-
-
-def _packets_cost(fabric: Fabric, count: int, row_bytes: int) -> Cost:
-    cost = packets_cost(fabric, count * row_bytes, count * row_bytes * (fabric.world_size - 1))
-    if _fits_one_program(fabric, row_bytes):
-        return cost._replace(trips=max(ceil_div(count, packet_programs(fabric)), 1))
-    return cost
-
-
+@repeatable
 def all_reduce_rmsnorm(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -151,20 +134,18 @@ def all_reduce_rmsnorm(
     `reduce_scatter_rmsnorm`, and so are the bits of each row.
     """
     with start_call(ctx, "all_reduce_rmsnorm") as call:
-        fabric, world = call.fabric, ctx.world_size
+        fabric = call.fabric
         count, hidden = check_rows("x", x, ctx.device)
-        x = dense(x)
-        x_at, row_bytes = heap_offset(call, x), hidden * x.itemsize
-        half = ceil_div(count, world) * (world - 1) * row_bytes
-        costs: dict[str, Cost | str] = {
-            "packets": _packets_cost(fabric, count, row_bytes),
-            "direct": two_shot_cost(Route(pull=True), half, half)
-            if x_at is not None
-            else off_heap("x"),
-            "streamed": two_shot_cost(Route(), half, half),
+        x, one_shot = dense(x), _one_shot_rows(fabric, count, hidden, x.itemsize)
+        direct = Route(pull=heap_offset(call, x) is not None)
+        costs = {
+            name: cost._replace(launches=2) if isinstance(cost, Cost) else cost
+            for name, cost in all_reduce_costs(fabric, x.nbytes, direct, "x").items()
         }
+        if one_shot:
+            costs["packets"] = packets_cost(fabric, 0, x.nbytes * (ctx.world_size - 1))
         algorithm = choose(call, algorithm, x.nbytes, costs)
-        alone = algorithm == "packets" and _fits_one_program(fabric, row_bytes)
+        one_shot = one_shot if algorithm == "packets" else None
         job = NormCall(
             call,
             x,
@@ -178,33 +159,20 @@ def all_reduce_rmsnorm(
             weight_offset=weight_offset,
             quant=quant,
             keep_normed=keep_normed,
-            alone=alone,
+            rows=one_shot,
         )
-        rows, agreed = job.norm.rows, {**job.agreed, "algorithm": algorithm}
-        if alone:
+        if one_shot:
             call.launch(
                 _one_shot_kernel,
-                min(max(count, 1), packet_programs(fabric)),
+                max(count, 1) * one_shot.parts,
                 *(x, job.norm, job.planes.matrices(), count),
-                agreed=agreed,
+                agreed={**job.agreed, "algorithm": algorithm},
                 results=job.results,
-                threads=min(rows.block // 16, THREADS),
+                threads=min(one_shot.block // 8, THREADS),
             )
-        elif algorithm == "packets":
-            # Many programs share the exchange, and the norm follows in a kernel of its own.
-            total = torch.empty_like(x)
-            all_reduce_by_packets(call, x, total, "sum", agreed)
-            launch_tiles(_norm_kernel, total, rows, (job.norm, job.planes.matrices()), fabric.arch)
         else:
-            shards, pull = Parts.adjacent(shard_sizes(count, world)), algorithm == "direct"
-            plan = plan_rows(call, shards.counts[0], rows, rows.padded_bytes)
-            call.launch(
-                _two_shot_kernel,
-                plan.programs,
-                *(x, job.norm, job.planes.matrices(), shards, plan.schedule),
-                agreed={**agreed, "x at": x_at if pull else None},
-                results=job.results,
-                lanes=plan.lanes,
-                PULL=pull,
-            )
+            total = scratch_like(x)
+            launch_all_reduce(call, x, total, "sum", algorithm, job.agreed)
+            arguments = job.norm, job.planes.matrices()
+            launch_tiles(_norm_kernel, total, job.norm.rows, arguments, fabric.arch)
         return job.deliver()

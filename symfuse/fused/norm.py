@@ -13,7 +13,7 @@ from symfuse.fused.outputs import OutLike, Planes, check_disjoint, describe, res
 from symfuse.fused.quant.codec import load_given, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike
 from symfuse.fused.rows import FLOATS, Rows, rows_of
-from symfuse.fused.tiles import Tile, columns, load_rows, store_rows
+from symfuse.fused.tiles import Tile, columns, first_column, load_rows, store_rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.floats import narrow, widen
 
@@ -37,7 +37,7 @@ class Norm(NamedTuple):
     weight_offset: float
     eps: float
     residual: torch.Tensor | None
-    residual_out: torch.Tensor
+    residual_out: tl.tensor
     given_scale: torch.Tensor | float
     rows: Rows
     form: Format | None
@@ -45,7 +45,7 @@ class Norm(NamedTuple):
 
 
 @triton.jit
-def _sum_pairwise(tile: tl.tensor) -> tl.tensor:
+def sum_pairwise(tile: tl.tensor) -> tl.tensor:
     """Each row's sum, neighbours first.
 
     `tl.sum`'s order follows the register layout, which differs between kernels. A sum of two
@@ -79,6 +79,47 @@ def load_norm_inputs(norm: Norm, piece_row: tl.tensor, tile: Tile) -> tl.tuple:
 
 
 @triton.jit
+def add_residual(
+    total: tl.tensor,
+    inputs: tl.tuple,
+    norm: Norm,
+    piece_row: tl.tensor,
+    tile: Tile,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """Store the new residual, and return it in fp32."""
+    hidden = narrow(widen(total) + widen(inputs[1]), total.dtype, ARCH)
+    store_rows(norm.residual_out + piece_row * norm.rows.width, tile, hidden, norm.rows)
+    return widen(hidden)
+
+
+@triton.jit
+def normalize(
+    h: tl.tensor, squares: tl.tensor, inputs: tl.tuple, norm: Norm, ARCH: tl.constexpr
+) -> tl.tensor:
+    """`squares` is each row's sum of them."""
+    rms, weight = tl.sqrt_rn(tl.div_rn(squares, norm.rows.width) + norm.eps), inputs[0]
+    if norm.rows.block > 8192:
+        weight = _load_weight(norm)  # No registers to hold it earlier. The first load is dropped.
+    y = h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset)
+    return narrow(y, norm.residual_out.dtype.element_ty, ARCH)
+
+
+@triton.jit
+def to_planes(
+    y: tl.tensor, inputs: tl.tuple, norm: Norm, ARCH: tl.constexpr, amax: tl.tensor | None = None
+) -> tl.tuple:
+    if norm.form is None:
+        planes = (y,)
+    else:
+        width = norm.rows.width - first_column(norm.rows)
+        planes = quantize_tile(widen(y), inputs[2], width, norm.form, ARCH, amax)
+        if norm.keep_normed:
+            planes += (y,)
+    return planes
+
+
+@triton.jit
 def add_norm_quantize(
     total: tl.tensor,
     inputs: tl.tuple,
@@ -88,24 +129,8 @@ def add_norm_quantize(
     ARCH: tl.constexpr,
 ) -> tl.tuple:
     """Store the new residual, and return the result's planes. It rounds as unfused code does."""
-    ROWS: tl.constexpr = norm.rows
-    weight, residual, given_scale = inputs
-    hidden = narrow(widen(total) + widen(residual), total.dtype, ARCH)
-    store_rows(norm.residual_out + piece_row * ROWS.width, tile, hidden, ROWS)
-
-    h = widen(hidden)
-    rms = tl.sqrt_rn(tl.div_rn(_sum_pairwise(h * h), ROWS.width) + norm.eps)
-    if ROWS.block > 8192:
-        weight = _load_weight(norm)  # No registers to hold it earlier. The first load is dropped.
-    y = narrow(h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset), total.dtype, ARCH)
-
-    if norm.form is None:
-        planes = (y,)
-    else:
-        planes = quantize_tile(widen(y), given_scale, ROWS.width, norm.form, ARCH)
-        if norm.keep_normed:
-            planes += (y,)
-    return planes
+    h = add_residual(total, inputs, norm, piece_row, tile, ARCH)
+    return to_planes(normalize(h, sum_pairwise(h * h), inputs, norm, ARCH), inputs, norm, ARCH)
 
 
 class NormCall:
@@ -126,7 +151,7 @@ class NormCall:
         weight_offset: float,
         quant: QuantLike | None,
         keep_normed: bool,
-        alone: bool = False,
+        rows: Rows | None = None,
     ) -> None:
         device, hidden = x.device, x.shape[-1]
         check_tensor("weight", weight, device, dtypes=FLOATS, shape=[hidden])
@@ -141,7 +166,7 @@ class NormCall:
         form, given = (
             (None, 1.0) if quant is None else resolve_quant(quant, device, call.fabric.arch)
         )
-        rows, weight = rows_of(hidden, x.itemsize, form, alone=alone), dense(weight)
+        rows, weight = rows or rows_of(hidden, x.itemsize, form), dense(weight)
         reads = (x, residual)
         self._keep_normed = bool(keep_normed)
         self._residual = Output(

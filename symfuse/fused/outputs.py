@@ -12,6 +12,7 @@ from symfuse.fused.rows import Matrix, Rows, planes_of
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
 from symfuse.runtime.sizes import round_up
+from symfuse.runtime.tape import off_tape
 
 OutLike = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None] | None
 
@@ -108,6 +109,7 @@ class Planes:
     def matrices(self) -> tuple[Matrix, ...]:
         """For the launch, which nothing may refuse any more."""
         if self._padded:
+            off_tape()
             self.buffers[1].view(torch.uint8).zero_()  # GEMMs read the padding of swizzled scales.
         return tuple(map(as_matrix, self.buffers, self._shapes))
 

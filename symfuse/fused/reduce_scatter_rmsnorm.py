@@ -30,6 +30,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.repeat import repeatable
 
 
 @triton.jit
@@ -81,6 +82,7 @@ def _cost(route: Route, gather: bool, scattered: float, gathered: float) -> Cost
     return scatter_cost(route, scattered)
 
 
+@repeatable
 def reduce_scatter_rmsnorm(
     x: torch.Tensor,
     weight: torch.Tensor,

@@ -1,7 +1,7 @@
 """Row kernels' shapes. A program holds whole rows in registers, a tile of them at a time."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -27,10 +27,12 @@ class Rows(Constant):
     width: int
     """Elements in a row."""
     block: int
-    """The power of two that covers it."""
+    """The power of two that covers it, or one part of it."""
     per_tile: int
     itemsize: int
     layout: str = "row_major"
+    parts: int = 1
+    """Neighbouring programs that share a row, a block each."""
 
     @property
     def padded_bytes(self) -> int:
@@ -76,12 +78,13 @@ def planes_of(rows: Rows, form: Format | None) -> tuple[Rows, ...]:
     packed = 8 // form.element.bits
     if rows.width % packed:
         raise ValueError(f"fp4 packs two values to a byte, so a row of {rows.width} does not fit")
-    values = Rows(rows.width // packed, rows.block // packed, rows.per_tile, 1)
+    values = replace(rows, width=rows.width // packed, block=rows.block // packed, itemsize=1)
     if form.scaling == "static":
         return (values,)
-    span, itemsize = form.elements_per_scale or rows.block, form.scale_dtype.itemsize
-    count = ceil_div(rows.width, span)
-    return values, Rows(count, rows.block // span, rows.per_tile, itemsize, form.layout)
+    span = form.elements_per_scale
+    width, block = (ceil_div(rows.width, span), rows.block // span) if span else (1, 1)
+    itemsize = form.scale_dtype.itemsize
+    return values, replace(rows, width=width, block=block, itemsize=itemsize, layout=form.layout)
 
 
 class RowPlan(NamedTuple):

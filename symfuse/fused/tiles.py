@@ -26,9 +26,14 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def first_column(ROWS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % ROWS.parts * ROWS.block if ROWS.parts > 1 else 0
+
+
+@triton.jit
 def columns(ROWS: tl.constexpr) -> tl.tensor:
     # Threads then hold the same columns of 16-bit and 8-bit rows, and none passes shared memory.
-    return tl.max_contiguous(tl.arange(0, ROWS.block), _RUN)[None, :]
+    return first_column(ROWS) + tl.max_contiguous(tl.arange(0, ROWS.block), _RUN)[None, :]
 
 
 @triton.jit

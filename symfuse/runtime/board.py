@@ -4,6 +4,7 @@ import mmap
 import time
 import zlib
 from functools import lru_cache
+from typing import NamedTuple
 
 from symfuse.runtime import layout
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
@@ -21,10 +22,17 @@ def board_bytes(world_size: int) -> int:
     return RECORDS_BYTES + world_size * _ENTRIES * _ENTRY_BYTES
 
 
+class Description(NamedTuple):
+    """What ranks must agree on in a call."""
+
+    digest: int
+    text: bytes
+
+
 @lru_cache(maxsize=4096)
-def _describe(operation: str, terms: tuple[tuple[str, object], ...]) -> tuple[int, bytes]:
+def describe(operation: str, terms: tuple[tuple[str, object], ...]) -> Description:
     text = f"{operation}({', '.join(f'{name}={value}' for name, value in terms)})".encode()
-    return zlib.crc32(text), text[: _ENTRY_BYTES - 8].ljust(_ENTRY_BYTES - 8, b"\0")
+    return Description(zlib.crc32(text), text[: _ENTRY_BYTES - 8].ljust(_ENTRY_BYTES - 8, b"\0"))
 
 
 class Board:
@@ -41,9 +49,9 @@ class Board:
     def _entry(self, rank: int, digest: int) -> int:
         return RECORDS_BYTES + (rank * _ENTRIES + digest % _ENTRIES) * _ENTRY_BYTES
 
-    def sign(self, count: int, operation: str, terms: dict[str, object]) -> int:
+    def sign(self, count: int, description: Description) -> int:
         """The signature of a call. Its description is posted, for any rank's error to quote."""
-        digest, text = _describe(operation, tuple(terms.items()))
+        digest, text = description
         entry = self._entry(self._rank, digest)
         if self._words[entry // 8] != digest:
             self._memory[entry + 8 : entry + _ENTRY_BYTES] = text

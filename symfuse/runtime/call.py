@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from symfuse.runtime import kernels, layout
+from symfuse.runtime.board import describe
 from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.heap import MAX_WORKSPACE
+from symfuse.runtime.parameters import Address
 from symfuse.runtime.sizes import ceil_div, format_size
 from symfuse.runtime.streams import StreamOrder
+from symfuse.runtime.tape import TAPE
 
 # All ones is a NaN in every other floating-point type that has one.
 _NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80}
@@ -35,6 +38,8 @@ class Calls:
         self.reported = False
         self.paths: Counter[tuple[str, str]] = Counter()
         self.nbytes: Counter[str] = Counter()
+        self.scripts: dict[Hashable, Any] = {}
+        """What `repeat.py` keeps of earlier calls."""
 
     def raise_if_failed(self) -> None:
         if self.fabric.board.failed():
@@ -60,11 +65,11 @@ class Call:
     It counts even if the arguments are refused, so a later call never pairs with an earlier one.
     """
 
-    __slots__ = ("_calls", "_launched", "_recorded", "fabric", "operation")
+    __slots__ = ("_calls", "_recorded", "fabric", "launched", "operation")
 
     def __init__(self, calls: Calls, operation: str) -> None:
         self._calls, self.fabric, self.operation = calls, calls.fabric, operation
-        self._launched = False
+        self.launched = False
         self._recorded: tuple[str, int] | None = None
 
     def __enter__(self) -> "Call":
@@ -79,7 +84,7 @@ class Call:
             path, nbytes = self._recorded
             calls.paths[self.operation, path] += 1
             calls.nbytes[self.operation] += nbytes
-        if kind is None or self._launched:
+        if kind is None or self.launched:
             calls.refusing_since = None
             if calls.count - calls.last_refused == layout.COUNT_MASK // 2:
                 self.fabric.board.forget_refusals()  # Before their counts come round again.
@@ -99,6 +104,8 @@ class Call:
     def record(self, path: str, nbytes: int) -> None:
         """Count this call in the statistics, unless it ends in an error."""
         self._recorded = path, nbytes
+        if tape := TAPE.get():
+            tape.record = self.operation, path, nbytes
 
     def alongside(self, work: Callable[[], None]) -> AbstractContextManager[None]:
         """Let local `work` run while the launches of a `with` block do."""
@@ -133,10 +140,10 @@ class Call:
         Peers must make the same call with the same `agreed` terms, which must settle the grid and
         every remote address. `results` are dense tensors that become NaN if the call fails.
         """
-        fabric = self.fabric
+        fabric, description = self.fabric, describe(self.operation, tuple(agreed.items()))
         frame = Frame(
             rank=fabric.rank,
-            signature=fabric.board.sign(self._calls.count, self.operation, agreed),
+            signature=fabric.board.sign(self._calls.count, description),
             timeout_ns=fabric.timeout_ns,
             heap=fabric.heaps[fabric.rank],
             signal=fabric.signals[fabric.rank],
@@ -159,9 +166,11 @@ class Call:
             arch=fabric.arch,
             threads=threads,
         )
-        self._launched = True
+        self.launched = True
+        if (tape := TAPE.get()) and tape.launches:
+            tape.launches[-1].description = description
 
 
 def _as_result(tensor: torch.Tensor) -> Result:
     nbytes = tensor.nbytes if tensor.dtype.is_floating_point or tensor.dtype.is_complex else 0
-    return Result(tensor.data_ptr(), nbytes, _NAN_BYTES.get(tensor.dtype, 0xFF))
+    return Result(Address(tensor.data_ptr()), nbytes, _NAN_BYTES.get(tensor.dtype, 0xFF))

@@ -14,10 +14,10 @@ from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
 from symfuse.runtime.board import RECORDS_BYTES, Board, board_bytes
 from symfuse.runtime.errors import MismatchError, UnsupportedDeviceError
 from symfuse.runtime.heap import Heap, workspace_size
-from symfuse.runtime.kernels import Ints
 from symfuse.runtime.memory import provider_for
 from symfuse.runtime.memory.cpu import HostRegion, address_of, map_host_region
 from symfuse.runtime.memory.provider import Provider, Region
+from symfuse.runtime.parameters import Ints
 from symfuse.runtime.rendezvous import Rendezvous
 from symfuse.runtime.sizes import parse_size
 from symfuse.runtime.version import __version__

@@ -24,12 +24,13 @@ class Heap:
     def __init__(self, region: Region, size: int) -> None:
         self._region = region
         self._size = size
+        self.addresses = range(region.address, region.address + size)
         self._blocks: dict[int, torch.UntypedStorage] = {}  # by offset
 
     def offset_of(self, tensor: torch.Tensor) -> int | None:
         """Where `tensor` starts in the heap, or None if it lies elsewhere."""
-        offset = tensor.data_ptr() - self._region.address
-        return offset if 0 <= offset < self._size else None
+        address = tensor.data_ptr()
+        return address - self.addresses.start if address in self.addresses else None
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """A uint8 tensor in the first gap that fits."""

@@ -1,20 +1,9 @@
-"""Compiling and launching Triton kernels.
-
-Triton's own dispatcher costs more than a small collective, and recompiles when an integer turns
-out to be 1 or a multiple of 16. Here an argument's kind alone picks the variant:
-
-| argument | in the kernel |
-|---|---|
-| tensor, `Pointer` | pointer, known to be 16-byte aligned if it is |
-| int, float | int64, float32 |
-| tuple, named tuple | the same, field by field |
-| anything else, and every keyword | compile-time constant |
-"""
+"""Compiling and launching Triton kernels. `parameters.py` says which arguments they take."""
 
 import hashlib
-from collections.abc import Hashable, Iterator
+from array import array
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,45 +15,15 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from symfuse.runtime import cuda_launch
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.interpreter import interpret
+from symfuse.runtime.parameters import TRITON_TYPES, Address, Pointer, flatten, like, with_words
+from symfuse.runtime.streams import raw_stream
+from symfuse.runtime.tape import TAPE, Launch
 
 THREADS = 256
 """Threads per program, unless a launch says otherwise."""
-
-TRITON_TYPES = {
-    torch.float64: tl.float64,
-    torch.float32: tl.float32,
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.int64: tl.int64,
-    torch.int32: tl.int32,
-    torch.int16: tl.int16,
-    torch.int8: tl.int8,
-    torch.uint8: tl.uint8,
-    # Triton cannot name these on every architecture, so kernels see their bytes.
-    torch.bool: tl.uint8,
-    torch.float8_e4m3fn: tl.uint8,
-    torch.float8_e4m3fnuz: tl.uint8,
-    torch.float8_e8m0fnu: tl.uint8,
-}
-
-
-@dataclass(slots=True)
-class Pointer:
-    """An address with an element type: a reinterpreted tensor, without the cost of a view."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-class Ints(tuple[int, ...]):
-    """A tuple of plain ints, whose kind is known without looking at each."""
-
-    __slots__ = ()
 
 
 class _Source(ASTSource):  # type: ignore[misc]
@@ -93,42 +52,61 @@ def launch(
     threads: int = THREADS,
 ) -> None:
     """Queue `kernel` on the device's current stream. Its constants are its last parameters."""
-    if arch.backend == "cpu":
-        interpret(kernel, programs, lambda: _interpreted(args), constants)
-    elif torch.cuda.current_device() != device.index:
+    if arch.backend != "cpu" and torch.cuda.current_device() != device.index:
         with torch.cuda.device(device):
             launch(kernel, programs, args, constants, device=device, arch=arch, threads=threads)
+        return
+    values: list[int] = []
+    addresses: list[int] = []
+    key = (kernel.fn, device.index, threads, flatten(args, values, addresses), *constants.items())
+    words = array("q", values)
+    if arch.backend == "cpu":
+        queue = _in_interpreter(kernel, programs, args, constants, words)
     else:
-        key = (kernel.fn, device.index, threads, _kind(args), *constants.items())
         if (compiled := _compiled.get(key)) is None:
             compiled = _compiled[key] = build(kernel, args, constants, arch, threads)
-        compiled[programs, 1, 1](*args, *constants.values())
+        if arch.backend == "cuda" and cuda_launch.serves(compiled):
+            queue = cuda_launch.bind(compiled, device.index, programs, words)
+        else:
+            queue = _through_triton(compiled, programs, args, constants, words)
+    queue(raw_stream(device))
+    if tape := TAPE.get():
+        tape.launches.append(Launch(queue, words, addresses))
 
 
-def _kind(arg: Any) -> object:
-    kind = type(arg)
-    if kind is int or kind is float:
-        return kind
-    if kind is Ints:
-        return kind, len(arg)
-    if isinstance(arg, tuple):
-        return kind, *map(_kind, arg)
-    if isinstance(arg, torch.Tensor | Pointer):
-        return arg.dtype, arg.data_ptr() % 16 == 0
-    return arg
+def _through_triton(
+    compiled: CompiledKernel,
+    programs: int,
+    args: tuple[Any, ...],
+    constants: dict[str, Hashable],
+    words: "array[int]",
+) -> Callable[[int], None]:
+    template, run = with_words(args, iter(words)), compiled[programs, 1, 1]  # It holds no tensor.
+    return lambda stream: run(
+        *with_words(template, iter(words)), *constants.values(), stream=stream
+    )
 
 
-def _like(template: tuple[Any, ...], fields: list[Any]) -> tuple[Any, ...]:
-    return type(template)(*fields) if hasattr(template, "_fields") else tuple(fields)
+def _in_interpreter(
+    kernel: Any,
+    programs: int,
+    args: tuple[Any, ...],
+    constants: dict[str, Hashable],
+    words: "array[int]",
+) -> Callable[[int], None]:
+    template = with_words(args, iter(words))
+    return lambda _: interpret(
+        kernel, programs, lambda: _interpreted(with_words(template, iter(words))), constants
+    )
 
 
 def _interpreted(arg: Any) -> Any:
     if type(arg) in (int, float):
         return tl.full((), arg, tl.int64 if type(arg) is int else tl.float32)
     if isinstance(arg, tuple):
-        return _like(arg, [_interpreted(field) for field in arg])
-    if isinstance(arg, torch.Tensor | Pointer):
-        return _interpreted(arg.data_ptr()).to(tl.pointer_type(TRITON_TYPES[arg.dtype]))
+        return like(arg, [_interpreted(field) for field in arg])
+    if isinstance(arg, Pointer):
+        return _interpreted(arg.address).to(tl.pointer_type(TRITON_TYPES[arg.dtype]))
     return arg
 
 
@@ -145,10 +123,10 @@ def build(
     hints: dict[tuple[int, ...], list[list[object]]] = {}
 
     def type_of(arg: Any, path: Any) -> Any:
-        if type(arg) in (int, float):
-            return "i64" if type(arg) is int else "fp32"
+        if type(arg) in (int, Address, float):
+            return "fp32" if type(arg) is float else "i64"
         if isinstance(arg, tuple):
-            return _like(arg, [type_of(field, (*path, i)) for i, field in enumerate(arg)])
+            return like(arg, [type_of(field, (*path, i)) for i, field in enumerate(arg)])
         if isinstance(arg, torch.Tensor | Pointer):
             if arg.data_ptr() % 16 == 0:
                 hints[path] = [["tt.divisibility", 16]]

@@ -20,6 +20,8 @@ LANE_WORDS: Final = 64
 STATE: Final = 0
 REPORTER: Final = 1  # In lane 0: set by the first program to fail.
 INBOXES: Final = 16
+SIBLINGS: Final = 48  # Two slots, with a word for each program that shares this one's row.
+MAX_SIBLINGS: Final = 8
 
 # A lane's state: packet tag << 32 | epoch << 2 | FAILED | BUSY.
 BUSY: Final = 1

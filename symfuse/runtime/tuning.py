@@ -10,7 +10,7 @@ from typing import Any
 
 FORMAT = "symfuse-tuning"
 VERSION = 1
-ALGORITHMS = ("packets", "direct", "streamed")
+ALGORITHMS = ("packets", "relayed", "direct", "streamed")
 
 Choices = dict[str, list[tuple[int, str]]]
 """`"all_reduce/heap"` or `"all_reduce/ordinary"` -> ascending `(from_bytes, algorithm)`."""

@@ -25,11 +25,15 @@ def _grouped(tile: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def magnitudes(tile: tl.tensor) -> tl.tensor:
+    """As integers, magnitudes keep their order and NaN is the largest, so a maximum keeps it."""
+    return tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
 def _find_scales(
-    groups: tl.tensor, given: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
+    amax: tl.tensor, given: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    # As integers, magnitudes keep their order and NaN is the largest, so it is not lost.
-    amax = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2)
     scales = tl.div_rn(amax.to(tl.float32, bitcast=True), FORMAT.element.largest)
     if FORMAT.scaling == "e4m3":
         scales = encode(
@@ -66,11 +70,15 @@ def _saturating_divide(
 def quantize_tile(
     tile: tl.tensor,
     given: tl.tensor,
-    HIDDEN: tl.constexpr,
+    width: tl.tensor,
     FORMAT: tl.constexpr,
     ARCH: tl.constexpr,
+    amax: tl.tensor | None = None,
 ) -> tl.tuple:
-    """`(values, scales)` as they are stored, or `(values,)` if the scale is static."""
+    """`(values, scales)` as they are stored, or `(values,)` if the scale is static.
+
+    Rows end after `width` columns. `amax` is for a scale that spans more than this tile.
+    """
     ROWS: tl.constexpr = tile.shape[0]
     if FORMAT.scaling == "static":
         step = tl.full((ROWS, 1), 1.0, tl.float32) * given
@@ -79,7 +87,10 @@ def quantize_tile(
         )
     else:
         groups = _grouped(tile, FORMAT)
-        scales = _find_scales(groups, given, FORMAT, ARCH)
+        if amax is None:
+            scales = _find_scales(tl.max(magnitudes(groups), axis=2), given, FORMAT, ARCH)
+        else:
+            scales = _find_scales(tl.broadcast_to(amax, (ROWS, 1)), given, FORMAT, ARCH)
         if FORMAT.scaling == "e4m3":
             groups = _saturating_divide(groups, _steps(scales, given, FORMAT), FORMAT, ARCH)
         else:
@@ -89,7 +100,7 @@ def quantize_tile(
             low, high = tl.split(tl.reshape(values, (ROWS, tile.shape[1] // 2, 2)))
             values = low | (high << 4)
         if FORMAT.scaling == "ue8m0":
-            in_row = tl.arange(0, scales.shape[1]) * FORMAT.group < HIDDEN
+            in_row = tl.arange(0, scales.shape[1]) * FORMAT.group < width
             scales = tl.where(in_row[None, :], scales.to(tl.int32), 0)
             fours = tl.reshape(scales, (ROWS, scales.shape[1] // 4, 4))
             scales = tl.sum(fours << (8 * tl.arange(0, 4)), axis=2)

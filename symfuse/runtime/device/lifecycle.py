@@ -78,7 +78,9 @@ def _report(link: Link) -> None:
     frame = link.frame
     lanes = frame.signal.to(tl.pointer_type(tl.int64))
     states = lanes + tl.arange(0, layout.MAX_PROGRAMS) * layout.LANE_WORDS + layout.STATE
-    if link.state & layout.FAILED == 0:  # Or else it sent none, and its peers may be unmapped.
+    # A lane that had failed before sent no signal, and its peers may be unmapped. A stray id is
+    # found between two waits, and the signal of the one that succeeded must stand.
+    if (link.state & layout.FAILED == 0) & (link.verdict >> 8 != _EXPERT):
         withdraw_signal(link)
     # The fence makes the withdrawal visible before anything that this rank writes next.
     tl.atomic_or(states, layout.FAILED, sem="acq_rel", scope="sys")

@@ -24,11 +24,16 @@ _TIMEOUT = tl.constexpr(Fault.TIMEOUT << 8)
 _ABSENT = tl.constexpr(Fault.ABSENT << 8)
 _MISMATCH = tl.constexpr(Fault.MISMATCH << 8)
 
+# The board is host memory. Programs that read it often hold up the fences of those they wait for.
+_LOOK_EVERY_NS = tl.constexpr(20_000_000)
+
 
 class Wait(NamedTuple):
     verdict: tl.tensor
     polls: tl.tensor
     since_ns: tl.tensor
+    looked_ns: tl.tensor
+    """When it last looked at the deadline and the board."""
 
 
 @triton.jit
@@ -83,7 +88,8 @@ def read_signals(link: Link, SEM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def start_wait() -> Wait:
-    return Wait(tl.full((), WAITING, tl.int32), tl.full((), 0, tl.int32), tl.full((), 0, tl.int64))
+    never = tl.full((), 0, tl.int64)
+    return Wait(tl.full((), WAITING, tl.int32), tl.full((), 0, tl.int32), never, never)
 
 
 @triton.jit
@@ -95,14 +101,15 @@ def is_waiting(wait: Wait) -> tl.tensor:
 def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor) -> Wait:
     """Fold in one poll's verdicts, and now and then see whether waiting is still worth it."""
     PERIOD: tl.constexpr = 1 if link.frame.arch.backend == "cpu" else 256
-    wait = Wait(tl.max(verdicts), wait.polls + 1, wait.since_ns)
-    if is_waiting(wait) & (wait.polls % PERIOD == 0):
-        now = clock_ns(link.frame.arch)
-        since = tl.where(wait.since_ns == 0, now, wait.since_ns)
-        late = now - since > link.frame.timeout_ns
-        verdict = tl.where(late, wait.verdict - WAITING + _TIMEOUT, wait.verdict)
-        wait = Wait(tl.max(tl.maximum(verdict, _read_board(link))), wait.polls, since)
-    return wait
+    verdict, polls, since, looked = tl.max(verdicts), wait.polls + 1, wait.since_ns, wait.looked_ns
+    if (verdict & ~255 == WAITING) & (polls % PERIOD == 0):
+        now = tl.max(tl.zeros_like(verdicts) + clock_ns(link.frame.arch))
+        since, looked = tl.where(since == 0, now, since), tl.where(looked == 0, now, looked)
+        if now - looked > _LOOK_EVERY_NS:
+            late = now - since > link.frame.timeout_ns
+            verdict = tl.where(late, verdict - WAITING + _TIMEOUT, verdict)
+            verdict, looked = tl.max(tl.maximum(verdict, _read_board(link))), now
+    return Wait(verdict, polls, since, looked)
 
 
 @triton.jit

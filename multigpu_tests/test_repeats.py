@@ -1,0 +1,90 @@
+"""A call of a form that has been seen skips its planning. Nothing but speed may show that."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import symfuse
+from multigpu_tests.calls import HIDDEN, PATHS, Call
+from multigpu_tests.helpers import mine, output, paths, per_rank, place, spread
+from symfuse.runtime import kernels
+from tests import reference
+from tests.reference import Format
+from tests.tensors import assert_same_bits, junk, random
+
+
+def unplanned():
+    return mock.patch.object(kernels, "launch", side_effect=AssertionError("planned again"))
+
+
+@pytest.mark.parametrize(("name", "algorithm"), spread(PATHS, over=(2,)))
+def test_other_tensors_of_the_same_form(ctx, name, algorithm):
+    on_heap = algorithm == "direct"  # where the place is part of the form
+    first = Call(ctx, name, algorithm, seed=1)
+    earlier = first(fresh=not on_heap)
+    first.check(earlier)
+    second = first if on_heap else Call(ctx, name, algorithm)
+    second.refill(2)
+    before = paths(ctx, second.op)[algorithm]
+    with unplanned():
+        second.check(second(fresh=not on_heap))
+    assert paths(ctx, second.op)[algorithm] == before + 1
+    if not on_heap:
+        first.check(earlier)
+
+
+@pytest.mark.ranks(2)
+def test_overlap_and_alignment_are_part_of_the_form(ctx):
+    size = 5 * HIDDEN
+    room = output(ctx, junk((3 * size,), torch.bfloat16))
+    for seed, out_at in enumerate([2 * size, 0, 512, size + 1] * 2):
+        xs = per_rank(ctx, (size,), seed=seed)
+        x, out = room[:size].copy_(xs[ctx.rank]), room[out_at:][:size]
+        assert symfuse.all_reduce(x, ctx, out=out) is out
+        assert_same_bits(out, reference.reduce(xs))
+
+
+@pytest.mark.ranks(2)
+def test_only_some_ranks_have_seen_the_form(ctx):
+    for seed in range(3):
+        xs = per_rank(ctx, (4, HIDDEN), seed=seed)
+        x = place(ctx, xs[ctx.rank].T).T if ctx.rank == seed else mine(ctx, xs)
+        assert_same_bits(symfuse.all_reduce(x, ctx), reference.reduce(xs))
+
+
+@pytest.mark.ranks(2)
+def test_values_that_are_equal_or_live_in_a_tensor(ctx):
+    xs = per_rank(ctx, (4, HIDDEN))
+    sizes = torch.tensor([1, 3])
+    for _ in range(2):
+        result = symfuse.reduce_scatter(mine(ctx, xs), ctx, sizes=sizes)
+        assert_same_bits(result, reference.reduce(xs).split(sizes.tolist())[ctx.rank])
+        sizes.copy_(sizes.flip(0))
+    symfuse.reduce_scatter(mine(ctx, xs), ctx, dim=0)
+    with pytest.raises(TypeError):
+        symfuse.reduce_scatter(mine(ctx, xs), ctx, dim=0.0)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("shape", [None, (), (1,)], ids=str)
+def test_a_static_scale_is_read_afresh(ctx, shape):
+    x, weight = random((2, HIDDEN)), random((HIDDEN,), seed=1)
+    for value in (0.5, 0.5, 0.25):
+        with torch.inference_mode():
+            scale = value if shape is None else torch.full(shape, value, device=ctx.device)
+            quant = symfuse.Quant("fp8_static", scale)
+            result = symfuse.all_reduce_rmsnorm(place(ctx, x), place(ctx, weight), ctx, quant=quant)
+        y, _ = reference.rmsnorm(x, weight)
+        expected = reference.quantize(y, Format("fp8_static", scale=value))
+        assert_same_bits(result.values, expected[0])
+        assert_same_bits(result.scales, expected[1])
+
+
+@pytest.mark.ranks(1)
+def test_the_padding_of_swizzled_scales_is_zeroed_every_time(ctx):
+    x, fmt = random((3, HIDDEN)), Format("mxfp8", layout="swizzled")
+    for _ in range(2):
+        quant = symfuse.Quant("mxfp8", layout="swizzled")
+        _, scales = symfuse.all_gather_quant(place(ctx, x), ctx, quant=quant)
+        assert_same_bits(scales, reference.quantize(x, fmt)[1])

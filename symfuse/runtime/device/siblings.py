@@ -1,0 +1,41 @@
+"""Sharing one number among *siblings*: neighbouring programs of one rank that split a row.
+
+A word carries its own "full" bit, so it needs no fence. Its reader empties it again. A kernel
+uses each of the two slots at most once, so the kernel's end orders that before the next write.
+
+The interpreter runs programs one after another, so there a program has no siblings.
+"""
+
+import triton
+import triton.language as tl
+
+from symfuse.runtime import layout
+from symfuse.runtime.device.link import Link, healthy, lane_words
+from symfuse.runtime.device.signals import WAITING, end_wait, is_waiting, keep_waiting, start_wait
+from symfuse.runtime.device.target import load_word, store_word
+
+_FULL = tl.constexpr(1 << 32)
+
+
+@triton.jit
+def share_with_siblings(
+    link: Link, value: tl.tensor, COUNT: tl.constexpr, SLOT: tl.constexpr
+) -> tuple[Link, tl.tensor]:
+    """The 32-bit `value` of each of `COUNT` siblings, in their order and followed by zeros."""
+    frame = link.frame
+    tl.static_assert(COUNT <= layout.MAX_SIBLINGS and not frame.program.pools_lanes)
+    thread, own = tl.arange(0, frame.program.threads), tl.program_id(0) % COUNT
+    exists, words = thread < COUNT, tl.zeros_like(thread).to(tl.int64)
+    if healthy(link):
+        slot = lane_words(frame, frame.signal) + layout.SIBLINGS + SLOT * layout.MAX_SIBLINGS
+        word = value.to(tl.uint32, bitcast=True).to(tl.int64) | _FULL
+        theirs = slot + (thread - own) * layout.LANE_WORDS
+        store_word(theirs + own, word, exists, "relaxed", frame.arch)
+        wait = start_wait()
+        while is_waiting(wait):
+            words = load_word(slot + thread, exists, "relaxed", frame.arch)
+            missing = tl.where(exists & (words == 0), WAITING + frame.rank.to(tl.int32), 0)
+            wait = keep_waiting(link, wait, missing)
+        store_word(slot + thread, tl.zeros_like(words), exists, "relaxed", frame.arch)
+        link = end_wait(link, wait)
+    return link, words.to(tl.uint32).to(value.dtype, bitcast=True)

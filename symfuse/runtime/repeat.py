@@ -1,0 +1,187 @@
+"""Repeating a call without planning it again.
+
+Checking and planning take the host many times as long as a small kernel runs. Both depend only on
+the call's *form*: its options, and its tensors' shapes, strides, types, alignment, overlaps and
+places in the heap. So the launches of a form's first call are kept, and later calls only put
+their own addresses in.
+
+That is done only if the kernels touch all of the call's tensors and no others. A call that
+copies through a temporary fails that test, and is planned every time.
+"""
+
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+
+from symfuse.runtime.call import Call, Calls
+from symfuse.runtime.context import Context
+from symfuse.runtime.device.link import Frame
+from symfuse.runtime.tape import TAPE, Launch, Tape
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Maker = Callable[[list[torch.Tensor]], Any]
+
+_MOST_FORMS = 1024
+_SIGNATURE = Frame._fields.index("signature")
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset({type(None), str, bool, int, float, torch.dtype})
+
+
+class _UnrepeatableError(Exception):
+    pass
+
+
+class _Script(NamedTuple):
+    record: tuple[str, str, int]
+    allocations: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+    """Tensors are numbered: the arguments, then these."""
+    launches: list[tuple[Launch, list[tuple[int, int]]]]
+    """Each with the tensor that goes into each of its places."""
+    result: _Maker
+
+
+def repeatable(operation: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For an operation that takes a `ctx`, and whose work on the device is all in its kernels."""
+    position = list(inspect.signature(operation).parameters).index("ctx")
+
+    @functools.wraps(operation)
+    def call(*args: _P.args, **options: _P.kwargs) -> _R:
+        ctx = args[position] if len(args) > position else options.get("ctx")
+        if type(ctx) is not Context or (calls := ctx._calls) is None:
+            return operation(*args, **options)
+        tensors: list[torch.Tensor] = []
+        try:
+            terms = _describe((*args, *options.values()), tensors)
+            starts = [tensor.data_ptr() for tensor in tensors]
+            form = (operation, tuple(options), terms, _placement(calls, tensors, starts))
+        except (_UnrepeatableError, RuntimeError, TypeError):  # A sparse tensor has no address.
+            return operation(*args, **options)
+        script = calls.scripts.get(form)
+        if script and calls.streams.on_current_device():
+            return _perform(script, calls, tensors, starts)
+
+        token = TAPE.set(tape := Tape())
+        try:
+            result = operation(*args, **options)
+        finally:
+            TAPE.reset(token)
+        if script is None:
+            if len(calls.scripts) >= _MOST_FORMS:
+                calls.scripts.clear()
+            try:
+                calls.scripts[form] = _transcribe(tape, tensors, result)
+            except _UnrepeatableError:
+                calls.scripts[form] = ()
+        return result
+
+    return call
+
+
+def _describe(values: Any, tensors: list[torch.Tensor]) -> Hashable:
+    """All that matters of the arguments but their addresses. It collects their tensors."""
+    terms: list[object] = []
+    for value in values:
+        kind = type(value)
+        if kind in _PLAIN:
+            terms += kind, value  # 1, 1.0 and True are equal, but not equally valid.
+        elif kind in _TENSORS:
+            tensors.append(value)
+            terms += value.shape, value.stride(), value.dtype, value.device
+            terms += value.is_conj(), value.is_neg()
+        elif kind is Context:
+            terms.append(kind)
+        elif kind is tuple or kind is list:
+            terms += kind, _describe(value, tensors)
+        elif dataclasses.is_dataclass(kind):
+            terms += kind, _describe(vars(value).values(), tensors)
+        else:
+            raise _UnrepeatableError
+    return tuple(terms)
+
+
+def _placement(calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> Hashable:
+    """Each tensor's place in the heap or else its alignment, and how any of them overlap."""
+    heap = calls.fabric.heap.addresses
+    terms: list[object] = [start if start in heap else start & 15 for start in starts]
+    if len(starts) > 1:
+        first = reach = 0
+        for i in sorted(range(len(starts)), key=starts.__getitem__):
+            if starts[i] < reach:
+                same = [tensor is tensors[i] for tensor in tensors].index(True)
+                terms += first, i, starts[i] - starts[first], same
+            else:
+                first = i
+            reach = max(reach, starts[i] + tensors[i].nbytes)
+    return tuple(terms)
+
+
+def _transcribe(tape: Tape, arguments: list[torch.Tensor], result: object) -> _Script:
+    tensors = arguments + tape.scratch
+    maker = _maker_of(result, tensors)
+    numbers = {tensor.data_ptr(): i for i, tensor in enumerate(tensors)}
+    touched = {launch.words[place] for launch in tape.launches for place in launch.addresses}
+    fresh = tensors[len(arguments) :]
+    if (
+        not (tape.complete and tape.record)
+        or touched - {0} != numbers.keys() - {0}  # An empty tensor lies at zero.
+        or any(t.untyped_storage().nbytes() != t.nbytes for t in fresh)
+    ):
+        raise _UnrepeatableError
+    launches = [
+        (launch, [(p, numbers[launch.words[p]]) for p in launch.addresses if launch.words[p]])
+        for launch in tape.launches
+    ]
+    return _Script(tape.record, [(t.shape, t.stride(), t.dtype) for t in fresh], launches, maker)
+
+
+def _maker_of(result: Any, tensors: list[torch.Tensor]) -> _Maker:
+    """A function that builds such a result from the numbered tensors. It numbers the new ones."""
+    if result is None:
+        return lambda _: None
+    if isinstance(result, torch.Tensor):
+        for number, tensor in enumerate(tensors):
+            if tensor is result:
+                return operator.itemgetter(number)
+        for number, tensor in enumerate(tensors):
+            if tensor.nbytes and tensor.untyped_storage() is result.untyped_storage():
+                return _view_of(number, tensor, result)
+        tensors.append(result)
+        return operator.itemgetter(len(tensors) - 1)
+    kind = type(result)
+    if kind is tuple:
+        makers = [_maker_of(part, tensors) for part in result]
+        return lambda tensors: tuple([make(tensors) for make in makers])
+    makers = [_maker_of(getattr(result, f.name), tensors) for f in dataclasses.fields(result)]
+    return lambda tensors: kind(*[make(tensors) for make in makers])
+
+
+def _view_of(number: int, tensor: torch.Tensor, view: torch.Tensor) -> _Maker:
+    """A static scale is returned in the shape `[1]`, whichever it was given in."""
+    if view.shape != (1,) or tensor.numel() != 1 or tensor.data_ptr() != view.data_ptr():
+        raise _UnrepeatableError
+    return lambda tensors: tensors[number].view(1)
+
+
+def _perform(script: _Script, calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> Any:
+    fabric, (operation, path, nbytes) = calls.fabric, script.record
+    with Call(calls, operation) as call:
+        for shape, strides, dtype in script.allocations:
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=fabric.device))
+            starts.append(tensors[-1].data_ptr())
+        stream = calls.streams.follow()
+        for launch, places in script.launches:
+            words = launch.words
+            for place, number in places:
+                words[place] = starts[number]
+            if launch.description:
+                words[_SIGNATURE] = fabric.board.sign(calls.count, launch.description)
+            launch.queue(stream)
+            call.launched = True
+        call.record(path, nbytes)
+    return script.result(tensors)
