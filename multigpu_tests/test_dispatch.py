@@ -232,3 +232,21 @@ def test_a_graph_replays_with_new_routing(ctx):
         graph.replay()
         traffic.check_dispatch(sent)
         traffic.check_combine(result)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_a_handle_may_be_dropped_while_another_stream_combines(ctx):
+    traffic, other = Traffic(ctx, (5, 4)), torch.cuda.Stream()
+    for _ in range(2):  # The first time, compiling holds the host back.
+        tokens, _, _, handle = traffic.dispatch()
+        y = traffic.run_experts(tokens)
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            delay(ctx, 50)
+            result = symfuse.combine(y, handle, ctx)
+        del handle
+        newcomers = [torch.zeros(16, device=ctx.device) for _ in range(64)]
+        ctx.synchronize()
+        traffic.check_combine(result)
+        assert not any(tensor.any() for tensor in newcomers)

@@ -117,6 +117,22 @@ def test_a_graph_replays_with_new_routing(ctx):
         assert_same_bits(layer(), result)
 
 
+@pytest.mark.gpu
+@pytest.mark.ranks(2, 4)
+def test_layers_back_to_back_with_busy_shared_experts_and_late_ranks(ctx):
+    tokens = (64, 3, 0, 50)[: ctx.world_size]
+    layers = [Layer(Traffic(ctx, tokens, max_tokens=64, seed=seed), 512) for seed in range(3)]
+    inputs, results = [layer.traffic.inputs() for layer in layers], []
+    delay(ctx, 100)  # The host is slower than these kernels. Let a queue build up.
+    for step in range(60):
+        delay(ctx, 0.2 * (step % 5 == ctx.rank))
+        results.append(layers[step % 3](inputs[step % 3]))
+    for layer, result in zip(layers, results, strict=False):
+        layer.check(result)
+    for step, result in enumerate(results):
+        assert_same_bits(result, results[step % 3])
+
+
 def transformers_block(model, name, **options):
     """An MoE block of 8 experts with random weights, the same on all ranks."""
     transformers = pytest.importorskip("transformers")
@@ -158,10 +174,17 @@ def test_against_transformers(ctx, model, name, options):
 
 @pytest.mark.tooling
 @pytest.mark.ranks(1)
-def test_a_block_with_quantised_weights(ctx):
+@pytest.mark.parametrize(
+    ("weights", "quant", "error"),
+    # Four operands, each off by under 1% of its own size in int8, and by under 3% in e4m3.
+    [("int8_per_channel", None, 0.03), ("fp8_per_block", "fp8_per_group", 0.12)],
+)
+def test_a_block_with_quantised_weights(ctx, weights, quant, error):
     block = transformers_block("deepseek_v3", "DeepseekV3MoE", **DEEPSEEK)
-    layer = symfuse.MoE.from_transformers(block, ctx, max_tokens=2, weight_quant="int8_per_channel")
+    layer = symfuse.MoE.from_transformers(
+        block, ctx, max_tokens=2, quant=quant, weight_quant=weights
+    )
     x = torch.randn(1, 2, 64, generator=torch.Generator().manual_seed(0))
-    assert layer.experts.dtype == layer.shared.dtype == torch.int8
-    # Four operands in int8, each off by under 1% of its own size.
-    assert torch.dist(layer(x.to(ctx.device)).cpu(), block(x)) < 0.03 * block(x).norm()
+    assert layer.experts.dtype == layer.shared.dtype
+    assert layer.experts.dtype.itemsize == 1
+    assert torch.dist(layer(x.to(ctx.device)).cpu(), block(x)) < error * block(x).norm()

@@ -10,6 +10,7 @@ from tests.experts import normal, random_model
 from tests.tensors import assert_same_bits
 
 HIDDEN = 160
+LARGE = [pytest.mark.gpu, pytest.mark.ranks(1, 2, 3, 8)]
 
 
 def small_model(ctx, quant=None, **options):
@@ -51,7 +52,7 @@ def test_it_adds_into_its_own_rows_of_out(ctx, misaligned):
         on(2, 131, 264, None),
         on(3, 7, 160, "fp8_per_block"),
         on(8, 3, 37, None),
-        *(pytest.param(1100, 2880, q, marks=pytest.mark.gpu) for q in (None, "fp8_per_channel")),
+        *(pytest.param(1100, 2880, q, marks=LARGE) for q in (None, "fp8_per_channel")),
     ],
 )
 def test_gather_adds_all_rows_on_every_rank(ctx, rows, hidden, quant):
@@ -60,7 +61,10 @@ def test_gather_adds_all_rows_on_every_rank(ctx, rows, hidden, quant):
     delay(ctx, ctx.rank == 1)
     with guarded(ctx, routed) as out:
         symfuse.shared_expert(place(ctx, x), model.experts, ctx, out=out.copy_(routed), gather=True)
-    model.assert_close(out, routed + model.exact(x).sum(0))
+    if quant == "fp8_per_channel":
+        model.check_in_stages(x, out, routed)
+    else:
+        model.assert_close(out, routed + model.exact(x).sum(0))
     assert_same_bits(symfuse.broadcast(out.clone(), ctx), out.cpu())
 
 

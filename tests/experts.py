@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.mlp import run_up
 from symfuse.fused.moe.weights import quantize_experts
-from tests.reference.experts import Weights, each_expert
+from tests.reference.experts import Weights, activations, each_expert
 
 WEIGHT_FORMATS = [
     "fp8_per_tensor",
@@ -38,6 +39,21 @@ class Model(NamedTuple):
 
     def exact(self, x, given=None):
         return each_expert(x, self.w1, self.w2, self.experts.activation, self.dtype, given)
+
+    def check_in_stages(self, x, result, before=0):
+        """Check each product on its own input, so that no tipped activation blurs the second."""
+        device, w2 = self.experts.device, self.w2
+        hidden = run_up(x.to(device), None, self.experts, self.dtype)
+        exact = activations(x, self.w1, w2, self.experts.activation, self.dtype)
+        seen, allowed = hidden.data.cpu().double(), 2**-7 * exact.abs().amax(-1, keepdim=True)
+        if hidden.storage.form:
+            steps = hidden.scales.cpu().double()
+            seen *= steps.repeat_interleave(hidden.storage.group or seen.shape[-1], -1)
+            # Half a step: of e4m3, or of int8, which the allowance above covers.
+            allowed = allowed + exact.abs() / 16 * self.experts.dtype.is_floating_point
+        assert ((seen - exact).abs() <= allowed).all()
+        exact = before + (seen @ w2.exact().mT).sum(0)
+        assert ((result.cpu().double() - exact).norm(dim=-1) <= 2**-7 * exact.norm(dim=-1)).all()
 
     def assert_close(self, result, exact):
         """Each row is within the last rounding of the reference.

@@ -40,16 +40,17 @@ def check_kernels(arch, kind, rows, use):
             run_routed(x, torch.empty(2, dtype=torch.int32), experts, dtype=x.dtype)
         else:
             shared_expert(x.flatten(0, 1), experts, ctx, gather=use == "gather")
-    assert len(built) == (2 if kind in ("bf16", "mxfp4") else 4)
+    assert len(built) == (2 if kind in ("bf16", "mxfp4") else 4) + (use == "local")
     for kernel in built:
         assert kernel.spilled == 0
         assert kernel.kernel.metadata.shared <= ARCHITECTURES[arch].shared_kib << 10
-        if kernel.kernel.name == "_convert_kernel":
+        if kernel.kernel.name in ("_convert_kernel", "_sum_kernel"):
             assert re.search(r"ld\.global\.v4\.b32|load_dwordx4", kernel.assembly)
         else:  # A pipelined 16-byte copy, or AMD's widest load.
             assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", kernel.assembly)
             units = MATRIX_UNITS[arch]
-            if rows < 64 and arch.startswith("sm_"):
+            padded = arch == "sm_90" and kind not in ("bf16", "mxfp4")
+            if rows < 64 and arch.startswith("sm_") and not padded:
                 units = "mma.sync"
             elif (arch, kind) == ("sm_100", "int8"):
                 units += "|mma.sync"  # Triton 3.6 has no int8 for the newer units.

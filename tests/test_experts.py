@@ -22,6 +22,13 @@ def check_shared(model, rows, device):
     model.assert_close(out, model.exact(x).sum(0))
 
 
+def check_stages(model, rows, device):
+    x = normal((rows, model.experts.hidden), model.dtype)
+    out = junk(x.shape, model.dtype, device)
+    run_shared(x.to(device), model.experts, out, accumulate=False)
+    model.check_in_stages(x, out)
+
+
 @pytest.mark.parametrize(
     ("quant", "options"),
     [
@@ -57,7 +64,12 @@ def test_the_narrow_tiles_of_a_gpu(device, monkeypatch, quant, rows):
 @pytest.mark.parametrize("rows", [1, 16, 33, 128, 1100])
 @pytest.mark.parametrize("quant", [None, *WEIGHT_FORMATS])
 def test_every_tile_shape(device, quant, rows):
-    check_shared(random_model(device, quant, hidden=2880, inner=1024), rows, device)
+    check_stages(random_model(device, quant, hidden=2880, inner=1024), rows, device)
+
+
+@pytest.mark.parametrize(("quant", "count"), [("fp8_per_channel", 11), (None, 1)])
+def test_a_prime_number_of_experts_and_a_single_one(device, quant, count):
+    check_stages(random_model(device, quant, count=count, hidden=64, inner=128), 33, device)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The core of every matrix product: one tile of `a @ b.T`, for plain and quantised operands.
 
 A program runs the whole depth of its tile, in order, so a result never depends on timing. Few
-rows get narrow tiles rather than a split depth, to keep every processor streaming weights.
+rows get narrow tiles, to keep every processor streaming weights.
 """
 
 from dataclasses import dataclass
@@ -94,8 +94,12 @@ def choose_blocks(
     *,
     programs: int = FULL_GRID,
     area: int = 128 * 256,
+    summed: bool = False,
 ) -> Blocks:
-    """The largest tile within `area` that still gives `programs` tiles. `itemsize` is `a`'s."""
+    """The largest tile within `area` that still gives `programs` tiles. `itemsize` is `a`'s.
+
+    `summed` says that a tile adds up several products.
+    """
     group = b.element and (a.group or b.group)
     if arch.backend == "cpu":  # The interpreter pays by the operation, whatever its size.
         m, n, programs = 64, 256, 1
@@ -103,9 +107,12 @@ def choose_blocks(
         m, n = 64, 64  # These pass through registers, and would spill from a larger tile.
     elif arch.shared_kib < 128:
         m, n = 64, 128
-    else:  # Scaled products need a second accumulator.
-        m, n = 128, 256 if arch.name == "sm_90" and rows > 64 and not b.form else 128
-    m = min(m, max(next_power_of_2(rows), 16))
+    else:  # Scales that change along the depth need a second accumulator.
+        wide = arch.name == "sm_90" and rows > 128 and not (group or (summed and b.form))
+        m, n = 128, 256 if wide else 128
+    # Hopper's 8-bit units take 64 rows, and beat its older instructions even on one.
+    least = 64 if b.element and arch.name == "sm_90" and area >= 64 * 32 else 16
+    m = min(m, max(next_power_of_2(rows), least))
     while m * n > max(area, 16 * 32) or (
         n > 32 and ceil_div(rows, m) * ceil_div(columns, n) < programs
     ):
@@ -116,11 +123,12 @@ def choose_blocks(
     elif arch.backend == "cpu":
         depth = 256
     else:  # A small tile goes deeper, to keep as many bytes in flight.
-        depth = (128 if m + n > 128 or itemsize == 4 else 256 if m + n > 64 else 512) // itemsize
+        depth = (128 if m + n >= 128 or itemsize == 4 else 256 if m + n > 64 else 512) // itemsize
     large = m * n >= 128 * 128
-    # Two small programs fit on a processor, so one's first loads overlap the other's last.
-    room = min(arch.shared_kib - 16, 200 if large else 96) << 10
-    stages = min(max(room // ((m + n) * depth * itemsize), 2), 4 if large else 8)
+    # Small programs go two to a processor, so that one's first loads overlap the other's last.
+    alone = m >= 64 and ceil_div(rows, m) * ceil_div(columns, n) * 4 <= programs * 5
+    room = min(arch.shared_kib - 16, 200 if large or alone else 96) << 10
+    stages = min(max(room // ((m + n) * depth * itemsize), 2), 6 if large else 8)
     if arch.backend == "hip":  # Its stages wait in registers.
         return Blocks(m, n, depth, 2, 512 if large else 256)
     return Blocks(m, n, depth, stages, 256 if large or itemsize == 4 else 128)

@@ -51,11 +51,15 @@ class Weights(NamedTuple):
         return quant.dequantize(*quant.quantize(x, form), form).double()
 
 
-def each_expert(x, w1, w2, activation, dtype, given=None):
-    """`[E, M, D]`, from `x [M, D]` or `[E, M, D]`."""
+def activations(x, w1, w2, activation, dtype, given=None):
+    """`[E, M, I]`, from `x [M, D]` or `[E, M, D]`."""
     x = w1.rounded_input(x.double().expand(len(w1.values), -1, -1), dtype, given)
-    h, down = x @ w1.exact().mT, w2.exact()
-    inner = down.shape[2]
+    h, inner = x @ w1.exact().mT, w2.exact().shape[2]
     value = h[..., inner:] if h.shape[2] > inner else 1
-    h = (ACTIVATIONS[activation](h[..., :inner]) * value).to(dtype).double()
-    return w2.rounded_input(h, dtype) @ down.mT
+    return (ACTIVATIONS[activation](h[..., :inner]) * value).to(dtype).double()
+
+
+def each_expert(x, w1, w2, activation, dtype, given=None):
+    """`[E, M, D]`."""
+    h = activations(x, w1, w2, activation, dtype, given)
+    return w2.rounded_input(h, dtype) @ w2.exact().mT

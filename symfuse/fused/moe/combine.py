@@ -172,5 +172,8 @@ def combine(
         y, result = dense(y), Output("out", out, shape, y.dtype, y.device, reads=[residual])
         if overlap(y, result.buffer):
             y = y.clone()
+        if y.is_cuda:  # The handle may be from another stream, whose allocations could reuse it.
+            for tensor in handle._routes:
+                tensor.record_stream(torch.cuda.current_stream(y.device))
         launch_combine(call, y, handle, scale, residual, result.buffer)
         return result.deliver()

@@ -8,6 +8,8 @@ A mailbox holds a header, then a record for each token of the round: a label, wh
 gets, and the token's planes, which are written only for the ranks that need them.
 """
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -185,7 +187,7 @@ def _place(
 
 @triton.jit
 def _count_rows(link: Link, counts: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """After a fault they are zero, since the kernels that follow index by them."""
+    """The kernels that follow index by these, so a failed exchange must not leave any junk."""
     for first in range(0, SHAPE.experts, _BLOCK):
         expert = first + tl.arange(0, _BLOCK)
         total = tl.zeros_like(expert)
@@ -319,8 +321,14 @@ class Dispatch:
         )
         self._handle = DispatchHandle(ctx, call.number, shape, max_tokens, count, routes)
 
-    def launch(self, *, leave_room: bool = False) -> DispatchResult:
-        """With `leave_room`, on half the programs: each fills a processor's registers."""
+    def launch(
+        self, *, meanwhile: Callable[[], None] | None = None, poison: bool = True
+    ) -> DispatchResult:
+        """Without `poison`, a fault leaves the grouped tokens undefined rather than NaN.
+
+        `meanwhile` runs on a second stream. It is queued last and gets half the processors, since
+        it cannot share one with a program of the exchange, for which the peers wait.
+        """
         fabric, planes, shape = self._call.fabric, self._planes, self._handle._shape
         kernels.launch(
             _turns_kernel,
@@ -330,19 +338,20 @@ class Dispatch:
             device=fabric.device,
             arch=fabric.arch,
         )
-        self._call.launch(
-            _dispatch_kernel,
-            min(self._rounds.programs, ceil_div(fabric.programs, 1 + leave_room)),
-            *(self._batch, planes.matrices(), self._counts, self._handle._routes),
-            *(self._capacity, self._rounds.tokens),
-            agreed=self._agreed | ({"shared": "given"} if leave_room else {}),
-            results=planes.buffers,
-            lanes=self._rounds.lanes,
-            RECORD=shape.record_bytes(planes.row_bytes),
-            SHAPE=shape,
-            ROWS=self._rows,
-            FORMAT=self._form,
-        )
+        with self._call.alongside(meanwhile) if meanwhile else nullcontext():
+            self._call.launch(
+                _dispatch_kernel,
+                min(self._rounds.programs, ceil_div(fabric.programs, 2 if meanwhile else 1)),
+                *(self._batch, planes.matrices(), self._counts, self._handle._routes),
+                *(self._capacity, self._rounds.tokens),
+                agreed=self._agreed | ({"shared": "given"} if meanwhile else {}),
+                results=planes.buffers if poison else (),
+                lanes=self._rounds.lanes,
+                RECORD=shape.record_bytes(planes.row_bytes),
+                SHAPE=shape,
+                ROWS=self._rows,
+                FORMAT=self._form,
+            )
         self._call.record("streamed", self._batch.x.nbytes)
         tokens, scales, _ = planes.deliver()
         return DispatchResult(tokens, scales, self._counts, self._handle)

@@ -68,6 +68,9 @@ class Experts:
         self.activation, self.device, self.dtype = activation, w1.device, w1.dtype
         self._up = _layer("w1", w1, self.hidden, w1_scale, w1_smooth)
         self._down = _layer("w2", w2, self.intermediate, w2_scale, w2_smooth)
+        self._by_cublas = w2.is_cuda and self.count == 1 and w2.dtype in FLOATS[:2]
+        if self._by_cublas:
+            torch.cuda.current_blas_handle()  # It cannot be made while a graph is captured.
 
     def __repr__(self) -> str:
         return (

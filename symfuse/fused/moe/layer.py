@@ -1,5 +1,7 @@
 """The whole expert-parallel layer: dispatch beside the shared experts, the routed ones, combine."""
 
+from functools import partial
+
 import torch
 
 from symfuse.fused.moe.combine import check_scale, launch_combine
@@ -46,11 +48,10 @@ def moe(
         sending = Dispatch(call, ctx, x, topk_ids, topk_weights, total, max_tokens, quant)
         out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
-        if shared is None:
-            tokens, scales, counts, handle = sending.launch()
-        else:
-            with call.alongside(lambda: run_shared(x, shared, out, accumulate=False)):
-                tokens, scales, counts, handle = sending.launch(leave_room=True)
+        meanwhile = (
+            None if shared is None else partial(run_shared, x, shared, out, accumulate=False)
+        )
+        tokens, scales, counts, handle = sending.launch(meanwhile=meanwhile, poison=False)
         y = run_routed(tokens, counts, experts, token_scales=scales, dtype=x.dtype)
         launch_combine(call, y, handle, scale, None if shared is None else out, out)
         return out

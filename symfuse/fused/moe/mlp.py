@@ -1,7 +1,7 @@
 """The experts' two products on one rank, for shared and routed experts alike.
 
 The first ends in the activation. The second sums over the experts that share their rows, and
-adds into its output.
+adds into its output. Where that gives too few tiles, a third kernel finishes the sum.
 """
 
 import torch
@@ -30,6 +30,8 @@ from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _ROUTED_ROWS = 64  # An expert's count is not known here, and is mostly far below its capacity.
+_CUBLAS_ROWS = 32  # Beyond these, cuBLAS is faster at one plain expert's second product.
+_SUM_COLUMNS = tl.constexpr(2048)
 
 
 @triton.jit
@@ -114,9 +116,30 @@ def _down_kernel(
         place = place_of(work, index)
         rows = lines_from(place.row, place.count, BLOCKS.rows)
         columns = lines_from(place.column_tile * BLOCKS.columns, WIDTH, BLOCKS.columns)
-        tile = down_tile(hidden, rows, w2, columns, place.group, SUMMED, BLOCKS, work.grid.arch)
+        first = place.group * SUMMED
+        tile = down_tile(hidden, rows, w2, columns, first, SUMMED, BLOCKS, work.grid.arch)
         matrix = out + place.group * work.capacity * WIDTH
         store_tile(matrix, rows, columns, tile, WIDTH, ADD, work.grid.arch)
+
+
+@triton.jit
+def _sum_kernel(
+    work: Work,
+    terms: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    for index in range(tl.program_id(0), begin_work(work), tl.num_programs(0)):
+        place = place_of(work, index)
+        row = lines_from(place.row, place.count, 1)
+        columns = lines_from(place.column_tile * _SUM_COLUMNS, WIDTH, _SUM_COLUMNS)
+        at = terms + place.row.to(tl.int64) * WIDTH + columns.at
+        total = tl.load(at, columns.live)
+        for term in tl.static_range(1, TERMS):
+            total += tl.load(at + term * work.capacity * WIDTH, columns.live)
+        store_tile(out, row, columns, total[None, :], WIDTH, ADD, work.grid.arch)
 
 
 def check_experts(name: str, experts: Experts, device: torch.device, dtype: torch.dtype) -> None:
@@ -134,13 +157,14 @@ def check_experts(name: str, experts: Experts, device: torch.device, dtype: torc
         )
 
 
-def _blocks(groups: Groups, x: Operand, weights: Operand) -> Blocks:
+def _blocks(groups: Groups, x: Operand, weights: Operand, summed: bool = False) -> Blocks:
     rows = next_power_of_2(groups.capacity)
     if groups.counts is not None:
         rows = min(rows, _ROUTED_ROWS)
     return choose_blocks(
         *(rows, weights.stride, x.storage, weights.storage, x.data.itemsize, groups.arch),
         programs=ceil_div(FULL_GRID, groups.experts),
+        summed=summed,
     )
 
 
@@ -176,17 +200,23 @@ def run_up(
 def _run_down(
     hidden: Operand, experts: Experts, groups: Groups, out: torch.Tensor, add: bool
 ) -> None:
-    w2 = experts._down.weights
-    blocks = _blocks(groups, hidden, w2)
+    w2, summed = experts._down.weights, experts.count // groups.experts
+    blocks = _blocks(groups, hidden, w2, summed > 1)
     launch_groups(
         *(_down_kernel, groups, blocks.rows, ceil_div(w2.stride, blocks.columns)),
         *(hidden, w2, out),
         threads=blocks.threads,
         WIDTH=experts.hidden,
-        SUMMED=experts.count // groups.experts,
+        SUMMED=summed,
         ADD=add,
         BLOCKS=blocks,
     )
+
+
+def _teams(experts: Experts, rows: int) -> int:
+    """Into how many separate sums to divide the experts. More fill the GPU, but take memory."""
+    most = 8 if rows <= 32 else 4 if rows <= 1024 else 1
+    return max(n for n in range(1, most + 1) if experts.count % n == 0)
 
 
 def run_shared(
@@ -198,8 +228,21 @@ def run_shared(
     accumulate: bool,
 ) -> None:
     """Contiguous `out [m, D]` becomes, or gains, the sum of all experts on `x [m, D]`."""
-    hidden = run_up(x, x_scales, experts, out.dtype)
-    _run_down(hidden, experts, _groups(experts, len(x))._replace(experts=1), out, accumulate)
+    hidden, w2 = run_up(x, x_scales, experts, out.dtype), experts._down.weights.data
+    whole, teams = _groups(experts, len(x))._replace(experts=1), _teams(experts, len(x))
+    if experts._by_cublas and len(x) > _CUBLAS_ROWS:
+        out.detach().addmm_(hidden.data[0], w2[0].detach().T, beta=int(accumulate))
+    elif teams == 1:
+        _run_down(hidden, experts, whole, out, accumulate)
+    else:
+        terms = out.new_empty((teams, *out.shape), dtype=torch.float32)
+        _run_down(hidden, experts, whole._replace(experts=teams), terms, False)
+        launch_groups(
+            *(_sum_kernel, whole, 1, ceil_div(experts.hidden, _SUM_COLUMNS.value), terms, out),
+            WIDTH=experts.hidden,
+            TERMS=teams,
+            ADD=accumulate,
+        )
 
 
 def run_routed(

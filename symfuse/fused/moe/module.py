@@ -71,7 +71,9 @@ class MoE(nn.Module):
         """
         if (name := type(block).__name__) not in _BLOCKS:
             raise TypeError(f"block must be Transformers' {' or '.join(_BLOCKS)}, got {name}")
-        routed: Any = block.experts
+        routed: Any = getattr(block, "experts", None)
+        if not hasattr(routed, "gate_up_proj") or hasattr(block, "route_tokens_to_experts"):
+            raise TypeError(f"this {name} is from an older Transformers: install 5.17 or later")
         each, left = divmod(len(routed.down_proj), ctx.world_size)
         if left:
             raise ValueError(

@@ -24,6 +24,7 @@ from symfuse.runtime.sizes import format_size, next_power_of_2, round_up
 MAX_TOP_K = 64
 MAX_EXPERTS = 1 << 16
 _LINE = 128  # Bytes. Each part of a mailbox starts a cache line.
+_LANES = 160  # Of a large GPU. Lanes too small for a token are pooled, at two more barriers.
 _TILE = 16384  # Elements, over all ranks' rows, that a program moves at a time.
 
 
@@ -114,7 +115,7 @@ def checked_shape(world_size: int, num_experts: int, top_k: int, max_tokens: int
 
 def _heap_size(shape: Shape, max_tokens: int, payload: int) -> int:
     # A lane's mailbox loses up to 256 bytes to alignment, and the workspace is a heap's quarter.
-    mailboxes = shape.header_bytes + max_tokens * shape.record_bytes(payload)
+    mailboxes = max(max_tokens, _LANES) * (shape.header_bytes + shape.record_bytes(payload))
     workspace = 2 * shape.world * (mailboxes + 256 * layout.MAX_PROGRAMS)
     return round_up(4 * min(workspace, MAX_WORKSPACE), 1 << 20)
 
@@ -130,8 +131,8 @@ def moe_heap_size(
 ) -> int:
     """The `heap_size`, in bytes, for `moe`, `dispatch` and `combine` with these sizes.
 
-    Its workspace holds `max_tokens` from every rank, or is the largest there is. Any number of
-    layers share it. A smaller heap takes more rounds, and is refused if one token does not fit.
+    Its workspace takes `max_tokens` from every rank in one round, or is the largest there is. Any
+    number of layers share it. A smaller heap is slower, and is refused if one token does not fit.
     """
     check_count("world_size", world_size, layout.MAX_RANKS)
     check_count("hidden", hidden, MAX_HIDDEN)
