@@ -26,6 +26,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.repeat import repeatable
 
 
 @triton.jit
@@ -93,6 +94,7 @@ def launch_scatter(
         )
 
 
+@repeatable
 def reduce_scatter(
     x: torch.Tensor,
     ctx: Context,

@@ -201,8 +201,8 @@ def _gather(
 ) -> None:
     fabric, longest = call.fabric, max(shards.counts) * row_bytes(own)
     costs = move_costs(fabric, longest, on_heap=False)
-    if capacity(fabric, own):  # The launch of the staging copy counts as two trips.
-        costs["staged"] = Cost(6, 2, longest * (fabric.world_size - 1), longest)
+    if capacity(fabric, own):
+        costs["staged"] = Cost(4, 2, longest * (fabric.world_size - 1), 1, longest, launches=2)
     route = choose(call, None, longest, costs)
     wait_lightly(call, len(gathered[0]), agreed)
     if route == "staged":

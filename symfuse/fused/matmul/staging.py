@@ -18,7 +18,7 @@ from symfuse.runtime.call import Call
 from symfuse.runtime.device.addresses import on_peer
 from symfuse.runtime.device.link import Link, Scalar, pick
 from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.kernels import Ints
+from symfuse.runtime.parameters import Ints
 from symfuse.runtime.sizes import round_up
 
 BATCH = 8

@@ -56,7 +56,7 @@ def count_done(link: Link, counter: tl.tensor) -> None:
     """Add one, and publish this program's stores to those that see the new count."""
     drain_stores(link.frame.arch)
     tl.debug_barrier()  # The release below then covers every thread's stores.
-    tl.atomic_add(counter, 1, sem="release", scope="sys")
+    tl.atomic_add(counter, 1, sem="release", scope="gpu")
 
 
 @triton.jit
