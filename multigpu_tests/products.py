@@ -1,14 +1,18 @@
 """Calls of the two fused products, with their right results."""
 
+from unittest import mock
+
 import torch
 
 import symfuse
 from multigpu_tests.helpers import place
+from symfuse.fused.matmul import gather, scatter
 from tests import reference
 from tests.products import linear, matrix, whole_numbers
 from tests.tensors import assert_same_bits
 
-ALGORITHMS = ("overlapped", "sequential")
+ALGORITHMS = ("overlapped", "sequential", "staged")
+"""The last is the sequential one, through the workspace as only large products go by themselves."""
 DEPTH, WIDTH = 72, 40  # most tests share them, and so share their compiled kernels
 
 
@@ -44,11 +48,20 @@ class Product:
         self.x, self.weight = place(ctx, x.values), place(ctx, weight.values)
         given = {"x_scales": x.scales, "weight_scale": weight.scales, "bias": self.bias}
         self.options = {name: place(ctx, t) for name, t in given.items() if t is not None}
-        self.options |= {"sizes": self.sizes, "algorithm": algorithm, "out_dtype": dtype}
+        self.staged = algorithm == "staged"
+        self.algorithm = "sequential" if self.staged else algorithm
+        self.options |= {"sizes": self.sizes, "algorithm": self.algorithm, "out_dtype": dtype}
         self.expected = self.answer()
 
     def __call__(self, **options):
-        return getattr(symfuse, self.op)(self.x, self.weight, self.ctx, **self.options | options)
+        function, choose = getattr(symfuse, self.op), self.module.choose
+
+        def staging(call, forced, nbytes, costs):
+            able = self.staged and not isinstance(costs.get(self.route, ""), str)
+            return choose(call, self.route if able else forced, nbytes, costs)
+
+        with mock.patch.object(self.module, "choose", staging):
+            return function(self.x, self.weight, self.ctx, **self.options | options)
 
     def check(self, result):
         self.ctx.synchronize()
@@ -56,7 +69,7 @@ class Product:
 
 
 class Gather(Product):
-    op = "all_gather_matmul"
+    op, module, route = "all_gather_matmul", gather, "staged"
 
     def rows_of(self, rank):
         return self.sizes[rank]
@@ -67,17 +80,18 @@ class Gather(Product):
 
 
 class Scatter(Product):
-    op = "matmul_reduce_scatter"
+    op, module, route = "matmul_reduce_scatter", scatter, "direct"
 
     def rows_of(self, rank):
         return sum(self.sizes)
 
     def answer(self):
+        rows = [x.exact.split(self.sizes)[self.ctx.rank] for x in self.xs]
         terms = [
-            linear(x.exact, weight.exact, None if rank else self.bias, self.dtype)
-            for rank, (x, weight) in enumerate(zip(self.xs, self.weights, strict=True))
+            linear(x, weight.exact, None if rank else self.bias, self.dtype)
+            for rank, (x, weight) in enumerate(zip(rows, self.weights, strict=True))
         ]
-        return reference.reduce(terms).split(self.sizes)[self.ctx.rank]
+        return reference.reduce(terms)
 
 
 PATHS = [(kind, algorithm) for kind in (Gather, Scatter) for algorithm in ALGORITHMS]

@@ -1,5 +1,7 @@
 """all_gather_matmul and matmul_reduce_scatter: results, gradients and modules."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 
 import symfuse
 from multigpu_tests.helpers import guarded, on, paths, place
-from multigpu_tests.products import ALGORITHMS, DEPTH, PATHS, WIDTH, Gather, Scatter
+from multigpu_tests.products import DEPTH, PATHS, WIDTH, Gather, Scatter
 from tests import reference
 from tests.formats import PER_TOKEN, as_quant, assert_same_quantized
 from tests.products import FP8, whole_numbers
@@ -15,7 +17,7 @@ from tests.reference import Format
 from tests.tensors import assert_same_bits, random
 
 every_path = pytest.mark.parametrize(("kind", "algorithm"), PATHS)
-every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
+every_algorithm = pytest.mark.parametrize("algorithm", ["overlapped", "sequential"])
 
 
 def need_fp8(ctx):
@@ -29,19 +31,19 @@ def need_fp8(ctx):
     [
         on(1, [5], {"bias": True}),
         on(2, [0, 0], {}),
-        on(2, [70, 67], {"width": 300, "depth": 264, "dtype": torch.float16}),
+        on(2, [66, 3], {"width": 260, "depth": 264, "dtype": torch.float16}),
         on(2, [2, 1], {"middle": (3,), "depth": 37, "width": 5, "dtype": torch.float32}),
-        on(3, [30, 0, 45], {"bias": True}),
-        on(8, [1, 1, 1, 0, 0, 0, 0, 0], {}),
+        on(3, [5, 0, 23], {"bias": True}),
+        pytest.param([1, 1, 1, 0, 0, 0, 0, 0], {}, marks=[pytest.mark.ranks(8), pytest.mark.gpu]),
     ],
 )
 def test_products_are_exact(ctx, kind, algorithm, sizes, options):
     call = kind(ctx, algorithm, sizes, **options)
-    before = paths(ctx, call.op).get(algorithm, 0)
+    before = paths(ctx, call.op).get(call.algorithm, 0)
     with guarded(ctx, call.expected) as out:
         assert call(out=out) is out
         call.check(out)
-    assert paths(ctx, call.op)[algorithm] == before + 1
+    assert paths(ctx, call.op)[call.algorithm] == before + 1
 
 
 @pytest.mark.gpu
@@ -74,8 +76,17 @@ def test_strided_and_misaligned_tensors(ctx, kind, algorithm):
 
 
 @pytest.mark.ranks(2)
-@every_path
-@pytest.mark.parametrize("scaling", [("row", "row"), ("group", "block"), ("tensor", "tensor")])
+@pytest.mark.parametrize(
+    ("kind", "algorithm", "scaling"),
+    [
+        (Gather, "overlapped", ("group", "block")),
+        (Gather, "sequential", ("tensor", "row")),
+        (Gather, "staged", ("row", "tensor")),
+        (Scatter, "overlapped", ("row", "row")),
+        (Scatter, "sequential", ("group", "tensor")),
+        (Scatter, "staged", ("tensor", "block")),
+    ],
+)
 def test_fp8(ctx, kind, algorithm, scaling):
     need_fp8(ctx)
     call = kind(ctx, algorithm, [4, 3], depth=136, width=130, scaling=scaling, bias=True)
@@ -91,22 +102,28 @@ def test_the_gathered_input_can_be_returned(ctx, algorithm):
     assert_same_bits(gathered, torch.cat([x.values for x in call.xs]))
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("kind", "algorithm", "sizes", "options"),
     [
-        *(
-            (Gather, name, [40, 2, 35], {"depth": 2048, "dtype": torch.float32})
-            for name in ALGORITHMS
-        ),
-        (Scatter, "overlapped", [60, 60, 50], {"width": 520, "dtype": torch.float32}),
-        (Scatter, "sequential", [60, 60, 50], {"width": 520, "dtype": torch.float32}),
-        (Scatter, "sequential", [100, 100, 90], {"width": 260, "dtype": torch.float32}),
+        (Gather, "overlapped", [4, 25], {"depth": 136, "scaling": ("group", "row")}),
+        (Gather, "staged", [30, 21], {}),
+        (Scatter, "staged", [3, 1], {"width": 520, "scaling": ("row", "block")}),
+        (Scatter, "staged", [3, 3], {"width": 260}),  # too many rows for even one panel
     ],
 )
-def test_more_than_the_workspace_holds(new_context, kind, algorithm, sizes, options):
+def test_more_than_the_workspace_holds(ctx, kind, algorithm, sizes, options):
+    if "scaling" in options:
+        need_fp8(ctx)
+    call, heap = kind(ctx, algorithm, sizes, bias=True, **options), ctx._calls.fabric.heap
+    with mock.patch.object(heap, "workspace", heap.workspace[:2560]):
+        call.check(call())
+
+
+@pytest.mark.ranks(2)
+def test_more_tiles_than_the_mailboxes_hold(new_context):
     ctx = new_context(heap_size="1MiB", programs=2)
-    call = kind(ctx, algorithm, sizes, bias=True, **options)
+    call = Scatter(ctx, "overlapped", [70, 40], width=260, dtype=torch.float32)
     call.check(call())
 
 

@@ -19,14 +19,13 @@ from tests.tensors import junk
 
 every_path = pytest.mark.parametrize(("kind", "algorithm"), PATHS)
 
-# Enough bytes that the sequential algorithm stages them in the workspace, rather than mail them.
-STAGED = {Gather: {"depth": 2048}, Scatter: {"width": 1024, "depth": 16}}
-
 
 @pytest.mark.ranks(2)
 def test_a_rank_multiplies_its_own_rows_before_a_late_peer_arrives(ctx):
-    call = Gather(ctx, "overlapped", [128, 128])
-    call.check(call())
+    own = 128 if ctx.device.type == "cuda" else 64  # a tile's rows
+    call = Gather(ctx, "overlapped", [own, 3])
+    if ctx.device.type == "cuda":
+        call.check(call())  # loading a kernel may wait for the GPU
     out = output(ctx, call.expected)
     ctx.synchronize()
     if ctx.rank == 1:
@@ -35,28 +34,28 @@ def test_a_rank_multiplies_its_own_rows_before_a_late_peer_arrives(ctx):
     else:
         side = torch.cuda.stream(torch.cuda.Stream() if out.is_cuda else None)
         with ThreadPoolExecutor(1) as thread:  # a call on the CPU returns only when it is done
-            running, deadline = thread.submit(call, out=out), time.monotonic() + 20
-            with side:
-                while not torch.equal(out[:128].cpu(), call.expected[:128]):
-                    if time.monotonic() > deadline:
-                        break
-                    time.sleep(0.01)
-                early = out.to("cpu", copy=True)
+            running = thread.submit(call, out=out)
+            for _ in range(600):
+                time.sleep(0.1)
+                with side:
+                    early = out.to("cpu", copy=True)
+                if torch.equal(early[:own], call.expected[:own]):
+                    break
             dist.barrier()
             running.result()
-        assert torch.equal(early[:128], call.expected[:128])
-        assert torch.equal(early[128:], junk((128, WIDTH), out.dtype))
+        assert torch.equal(early[:own], call.expected[:own])
+        assert torch.equal(early[own:], junk((3, WIDTH), out.dtype))
     call.check(out)
 
 
-@pytest.mark.parametrize("count", [on(3, 8), pytest.param(8, marks=pytest.mark.gpu)])
-def test_products_between_calls_that_use_the_mailboxes(ctx, count):
+@pytest.mark.parametrize(
+    "most", [on(2, 5), pytest.param(300, marks=[pytest.mark.gpu, pytest.mark.ranks(3, 8)])]
+)
+def test_products_between_calls_that_use_the_mailboxes(ctx, most):
     shared, own, calls = random.Random(1), random.Random(ctx.rank), []
-    for seed in range(count * repeats(ctx)):
-        kind, algorithm = PATHS[seed % 4]
-        large = seed % 8 < 4
-        sizes = [shared.choice([24, 33] if large else [0, 1, 9]) for _ in range(ctx.world_size)]
-        calls.append(kind(ctx, algorithm, sizes, seed=seed, **STAGED[kind] if large else {}))
+    for seed, (kind, algorithm) in enumerate(PATHS * repeats(ctx)):
+        sizes = [shared.choice([1, most]) for _ in range(ctx.world_size)]
+        calls.append(kind(ctx, algorithm, sizes, seed=seed))
         calls.append(Call(ctx, "all_gather", "streamed", seed=seed))
     results = []
     for call in calls:
@@ -92,25 +91,26 @@ def test_options_must_agree(new_context, what):
     assert_poisoned(outs)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 def test_an_absent_rank_is_named_and_finished_tiles_become_nan(ctx, new_context):
-    Gather(ctx, "overlapped", [64] * 3)()
-    ctx.synchronize()
-    hasty = new_context(timeout=SHORT)
-    call = Gather(hasty, "overlapped", [64] * 3)
+    if ctx.device.type == "cuda":
+        Gather(ctx, "overlapped", [128, 1])()
+        ctx.synchronize()
+    hasty = new_context(timeout=SHORT / 2)
+    call = Gather(hasty, "overlapped", [128 if ctx.device.type == "cuda" else 64, 1])
     out = output(hasty, call.expected)
-    if hasty.rank != 2:
-        assert "rank 2" in assert_faults(hasty, symfuse.PeerTimeoutError, lambda: call(out=out))
+    if hasty.rank == 0:
+        assert "rank 1" in assert_faults(hasty, symfuse.PeerTimeoutError, lambda: call(out=out))
         assert_poisoned([out])
     dist.barrier()
-    if hasty.rank == 2:  # it finds its peers' rows staged, and must not trust them
+    if hasty.rank == 1:  # it finds its peer's rows staged, and must not trust them
         assert_faults(hasty, symfuse.PeerTimeoutError, lambda: call(out=out))
 
 
 @pytest.mark.ranks(2)
 def test_a_row_must_fit_the_workspace_to_overlap(new_context):
     ctx = new_context(heap_size="1MiB", programs=2)
-    call = Gather(ctx, "overlapped", [1, 0], depth=2**16 + 4, width=1, dtype=torch.float32)
+    call = Gather(ctx, "overlapped", [0, 0], depth=2**16 + 4, width=1, dtype=torch.float32)
     with pytest.raises(symfuse.HeapExhaustedError, match="heap_size='3MiB'"):
         call()
     call.check(call(algorithm=None))
@@ -124,7 +124,7 @@ def test_products_replay_and_give_nan_after_close(new_context, rows):
 
     def products(seed):
         sizes = [rows] * ctx.world_size
-        return [kind(ctx, name, sizes, seed=seed, **STAGED[kind]) for kind, name in PATHS]
+        return [kind(ctx, name, sizes, seed=seed) for kind, name in PATHS]
 
     calls = products(0)
     for call in calls:

@@ -47,7 +47,7 @@ from symfuse.runtime.device.progress import (
     draw_ticket,
 )
 from symfuse.runtime.errors import HeapExhaustedError
-from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2
+from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2, round_up
 
 _BATCH = tl.constexpr(BATCH)
 _PROGRAMS_PER_PULLER = 8  # Of a whole GPU, that keeps a megabyte in flight: enough for its links.
@@ -91,13 +91,18 @@ def _pull_block(
 
 
 @triton.jit
+def _going_round(first: tl.tensor, turn: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return (first + turn).to(tl.int32) % count.to(tl.int32)
+
+
+@triton.jit
 def _tile_in(queue: Queue, index: tl.tensor, COLUMN_TILES: tl.constexpr) -> tl.tuple:
     """A tile's block and column. No band of tiles mixes this rank's rows with its peers'."""
     own, blocks = queue.own.to(tl.int32), queue.blocks.to(tl.int32)
     is_own = index < own * COLUMN_TILES
     skipped, height = tl.where(is_own, 0, own), tl.where(is_own, own, blocks - own)
     turn, column = tile_at(index - skipped * COLUMN_TILES, height, COLUMN_TILES)
-    return (queue.first.to(tl.int32) + skipped + turn) % blocks, column
+    return _going_round(queue.first, skipped + turn, blocks), column
 
 
 @triton.jit
@@ -119,7 +124,7 @@ def _gather_matmul_kernel(
     link = announce(begin(frame))  # This rank's rows are staged.
     if tl.num_programs(0) - tl.program_id(0) <= queue.pullers:
         for turn in tl.range(queue.own, queue.blocks, disable_licm=True):
-            ahead = (queue.first + turn) % queue.blocks
+            ahead = _going_round(queue.first, turn, queue.blocks)
             link = _pull_block(link, window, planes, queue, ahead, ROWS)
 
     index = draw_ticket(queue.tiles_drawn)
@@ -145,7 +150,7 @@ def _pull_kernel(frame: Frame, window: Window, planes: tl.tuple, first: tl.tenso
     batches = tl.cdiv(window.rows, _BATCH)
     if healthy(link):
         for turn in range(tl.program_id(0), batches, tl.num_programs(0)):
-            pull_batch(link, window, planes, (first + turn) % batches * _BATCH)
+            pull_batch(link, window, planes, _going_round(first, turn, batches) * _BATCH)
     finish(barrier(link))  # Every peer has pulled this rank's rows, so the workspace is free.
 
 
@@ -154,7 +159,8 @@ def _queue(call: Call, window: Window, height: int) -> Queue:
     start, stop = (*window.starts, window.rows)[fabric.rank : fabric.rank + 2]
     first = ceil_div(start, height)
     own = max((blocks if stop == window.rows else stop // height) - first, 0)
-    counters = torch.zeros(3, blocks + blocks % 2 + 2, dtype=torch.int64, device=fabric.device)
+    length = round_up(blocks + 1, 2)  # Each row is then aligned, and picks the same kernel.
+    counters = torch.zeros(3, length, dtype=torch.int64, device=fabric.device)
     return Queue(blocks, first, own, fabric.programs // _PROGRAMS_PER_PULLER, *counters)
 
 

@@ -106,7 +106,9 @@ def matmul_reduce_scatter(
     with start_call(ctx, "matmul_reduce_scatter") as call:
         fabric, world = call.fabric, ctx.world_size
         product, dtype = check_product(fabric, x, x_scales, weight, weight_scale, bias, out_dtype)
-        tracked = _is_tracked(x, weight, bias, out=out, x_scales=x_scales, norm_weight=norm_weight)
+        tracked = _is_tracked(
+            x, weight, bias, out=out, x_scales=x_scales, norm_weight=norm_weight, residual=residual
+        )
         sizes = shard_sizes(len(x), world) if sizes is None else sizes
         sizes = split_sizes("sizes", sizes, len(x), world)
         shape, shards = (sizes[ctx.rank], *x.shape[1:-1], len(weight)), _row_shards(x, sizes)

@@ -11,20 +11,21 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import Parts, Tiling, copy_tiling
-from symfuse.comms.routes import copy_each
+from symfuse.comms.plan import Parts
 from symfuse.fused.gemm import Lines
+from symfuse.fused.rows import Rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.addresses import on_peer
 from symfuse.runtime.device.link import Link, Scalar, pick
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.parameters import Ints
-from symfuse.runtime.sizes import round_up
+from symfuse.runtime.sizes import next_power_of_2, round_up
 
 BATCH = 8
 """Rows that a program copies at once. It divides the rows of every tile."""
 
 _ALIGNMENT = 256
+_BYTES_IN_FLIGHT = 64 << 10
 _BATCH = tl.constexpr(BATCH)
 
 
@@ -43,7 +44,7 @@ class Plane(NamedTuple):
 
     staged: torch.Tensor
     gathered: torch.Tensor
-    tiling: Tiling
+    rows: Rows
 
 
 def row_bytes(planes: Sequence[torch.Tensor]) -> int:
@@ -63,10 +64,11 @@ def stage(
     workspace, step = call.borrow_workspace(), capacity(call.fabric, own)
     planes, offset = [], 0
     for whole in gathered:
-        width = whole.shape[1]
+        width, itemsize = whole.shape[1], whole.itemsize
+        block = min(next_power_of_2(width), _BYTES_IN_FLIGHT // (BATCH * itemsize))
         staged = workspace[offset:].view(whole.dtype)
-        planes.append(Plane(staged, whole, copy_tiling(width, whole.itemsize)))
-        offset += round_up(step * width * whole.itemsize, _ALIGNMENT)
+        planes.append(Plane(staged, whole, Rows(width, block, BATCH, itemsize)))
+        offset += round_up(step * width * itemsize, _ALIGNMENT)
 
     for start in range(0, max(*shards.counts, 1), step):
         for plane, rows in zip(planes, own, strict=True):
@@ -81,7 +83,7 @@ def stage(
 def owner_of(window: Window, row: tl.tensor) -> tl.tensor:
     owner = tl.zeros_like(row)
     for rank in tl.static_range(1, len(window.starts)):
-        owner += row >= window.starts[rank].to(tl.int32)
+        owner = tl.where(row >= window.starts[rank].to(tl.int32), rank, owner)
     return owner
 
 
@@ -97,12 +99,20 @@ def gathered_lines(window: Window, first: tl.tensor, SIZE: tl.constexpr) -> Line
 
 
 @triton.jit
+def _copy_rows(sources: tl.tensor, targets: tl.tensor, live: tl.tensor, ROWS: tl.constexpr) -> None:
+    for start in range(0, ROWS.width, ROWS.block):
+        column = start + tl.arange(0, ROWS.block)[None, :]
+        exists = live[:, None] & (column < ROWS.width)
+        tl.store(targets[:, None] + column, tl.load(sources[:, None] + column, exists), exists)
+
+
+@triton.jit
 def pull_batch(link: Link, window: Window, planes: tl.tuple, first: tl.tensor) -> None:
     """Copy a batch of rows from their owners, who must have been heard."""
     row = first + tl.arange(0, _BATCH)
     owner, lines = owner_of(window, row), gathered_lines(window, first, _BATCH)
-    staged_row, one = row - pick(window.starts, owner), tl.full((), 1, tl.int32)
+    staged_row = row - pick(window.starts, owner)
     for i in tl.static_range(len(planes)):
-        sources = on_peer(link, planes[i].staged, owner) + staged_row * planes[i].tiling.width
-        targets = planes[i].gathered + lines.at.to(tl.int64) * planes[i].tiling.width
-        copy_each(sources, targets, lines.live.to(tl.int32), one, planes[i].tiling)
+        sources = on_peer(link, planes[i].staged, owner) + staged_row * planes[i].rows.width
+        targets = planes[i].gathered + lines.at.to(tl.int64) * planes[i].rows.width
+        _copy_rows(sources, targets, lines.live, planes[i].rows)
