@@ -54,7 +54,7 @@ def test_late_peer(example):
     assert re.search(r"sequential.*rank 0 0%\n.*overlapped.*rank 0 50%", output, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/matmul.md"])
 def test_the_program_in_the_docs(example, tmp_path, page):
     text = (Path(__file__).parents[1] / page).read_text()
     script = tmp_path / "program.py"
