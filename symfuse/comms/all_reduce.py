@@ -138,7 +138,7 @@ def launch_all_reduce(
     shards = Parts.adjacent(shard_sizes(x.numel() // width, fabric.world_size))
     route: dict[str, Any]
     if algorithm == "relayed":
-        schedule, tiling = packet_plan(fabric, shards.counts[0], width, x.itemsize)
+        schedule, tiling = packet_plan(fabric, shards.counts[0], width, x.itemsize, shots=2)
         kernel, programs, route = _relayed_kernel, packet_programs(fabric), {}
     else:
         schedule = stream_schedule(fabric, shards.counts[0], width * x.itemsize)

@@ -46,7 +46,7 @@ class Cost(NamedTuple):
 
 def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float, shots: int = 1) -> Cost:
     """The sizes are those of one shot. Tags double the bytes, and each round is a trip."""
-    rounds = ceil_div(longest_bytes, packet_programs(fabric) * packet_tile_bytes(fabric))
+    rounds = ceil_div(longest_bytes, packet_programs(fabric) * packet_tile_bytes(fabric, shots))
     trips, tagged = shots * max(rounds, 1), shots * 2 * sent_bytes
     return Cost(trips, 0, tagged, trips, tagged)
 

@@ -98,16 +98,19 @@ def stream_schedule(fabric: Fabric, longest: int, unit_bytes: int) -> Schedule:
     return balanced(longest, fabric.programs, least=least, most=most, step=step)
 
 
-def packet_tile_bytes(fabric: Fabric) -> int:
+def packet_tile_bytes(fabric: Fabric, shots: int) -> int:
     """The most that a program sends a peer in a round: all peers' packets must fit registers."""
-    return min((32 << 10) // next_power_of_2(fabric.world_size), 8 << 10)
+    most = (32 << 10) // (shots * next_power_of_2(fabric.world_size))
+    return min(max(most, 8 * THREADS), 8 << 10)
 
 
-def packet_plan(fabric: Fabric, longest: int, width: int, itemsize: int) -> tuple[Schedule, Tiling]:
+def packet_plan(
+    fabric: Fabric, longest: int, width: int, itemsize: int, shots: int = 1
+) -> tuple[Schedule, Tiling]:
     """Threads load 8 bytes an access, which is a pair of packets, and send just what they load."""
     unit, programs, one_pair_each = width * itemsize, packet_programs(fabric), 8 * THREADS
     # A larger tile costs its instructions even where it is masked off.
     small = unit < 8 or longest * unit <= programs * one_pair_each
-    tile = one_pair_each if small else packet_tile_bytes(fabric)
+    tile = one_pair_each if small else packet_tile_bytes(fabric, shots)
     schedule = balanced(longest, programs, least=1024 // unit, most=tile // unit, step=256 // unit)
     return schedule, Tiling(width, tile // itemsize, min(width, 8 // itemsize))
