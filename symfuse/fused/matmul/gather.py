@@ -83,7 +83,7 @@ def _pull_block(
     link = await_ranks(link, owner_of(window, top), owner_of(window, bottom))
     if healthy(link):
         batch = draw_ticket(queue.batches_drawn + block)
-        while tl.condition(batch < _batches_of(window, block, ROWS), disable_licm=True):
+        while batch < _batches_of(window, block, ROWS):
             pull_batch(link, window, planes, top + batch * _BATCH)
             count_done(link, queue.batches_done + block)
             batch = draw_ticket(queue.batches_drawn + block)
@@ -128,7 +128,7 @@ def _gather_matmul_kernel(
             link = _pull_block(link, window, planes, queue, ahead, ROWS)
 
     index = draw_ticket(queue.tiles_drawn)
-    while tl.condition(healthy(link) & (index < queue.blocks * COLUMN_TILES), disable_licm=True):
+    while healthy(link) & (index < queue.blocks * COLUMN_TILES):
         block, column = _tile_in(queue, index, COLUMN_TILES)
         # A program pulls what it lacks, so it never depends on one that has not started.
         link = _pull_block(link, window, planes, queue, block, ROWS)
