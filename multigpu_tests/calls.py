@@ -21,7 +21,7 @@ ALGORITHMS = {
     "all_to_all": ALL,
     "broadcast": ALL,
     "quantized_all_reduce": ("streamed",),
-    "reduce_scatter_rmsnorm": ("direct", "streamed"),
+    "reduce_scatter_rmsnorm": ALL,
     "all_reduce_rmsnorm": ALL_REDUCES,
     "all_gather_quant": ("direct", "streamed"),
 }

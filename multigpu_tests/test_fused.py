@@ -82,6 +82,7 @@ def test_reduce_scatter_rmsnorm_in_every_format(ctx, fmt):
     xs = per_rank(ctx, (7, HIDDEN))
     for algorithm in ("streamed", "direct"):
         check_norm(ctx, "gather", xs, fmt=fmt, algorithm=algorithm)
+    check_norm(ctx, "gather", [x[:3] for x in xs], fmt=fmt, algorithm="packets")
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
@@ -102,15 +103,17 @@ def test_all_reduce_rmsnorm_in_every_format(ctx, fmt):
     [
         *spread([(2880, fmt) for fmt in (None, *FORMATS)], over=(2,)),
         on((1, 4, 8), 7168, PER_TOKEN),
-        on(2, 32768, STATIC),
+        on(2, 16384, STATIC),
     ],
     ids=str,
 )
 def test_a_decode_row_is_split_among_programs(new_context, hidden, fmt):
     ctx = new_context(programs=8)
-    for seed, rows in enumerate([1, 2, 1]):
+    for seed, rows in enumerate([1, 1, 2]):
         xs = per_rank(ctx, (rows, hidden), seed=seed)
         check_norm(ctx, "all_reduce", xs, fmt=fmt, in_place=True, algorithm="packets")
+        xs = per_rank(ctx, (max(rows * ctx.world_size - 1, 1), hidden), seed=seed)
+        check_norm(ctx, "gather", xs, fmt=fmt, in_place=True, algorithm="packets")
 
 
 @pytest.mark.parametrize("fmt", spread(FORMATS, over=(3, 4, 2)), ids=str)
@@ -179,7 +182,7 @@ def test_gemma_adds_its_one_in_fp32(ctx):
     check_norm(ctx, "all_reduce", per_rank(ctx, (3, HIDDEN)), weight=weight, weight_offset=1.0)
 
 
-NORM_PATHS = [(norm, algorithm) for norm in NORMS for algorithm in ALL[norm != "all_reduce" :]]
+NORM_PATHS = [(norm, algorithm) for norm in NORMS for algorithm in ALL[norm == "gather" :]]
 
 
 @pytest.mark.parametrize(("norm", "algorithm"), spread(NORM_PATHS, over=(4, 3)))

@@ -31,6 +31,10 @@ def uneven(shape, dtype=torch.bfloat16, seed=0):
     return x.to(dtype)
 
 
+def assert_rows_close(result, exact):
+    assert ((result.cpu().double() - exact).norm(dim=-1) <= 2**-7 * exact.norm(dim=-1)).all()
+
+
 class Model(NamedTuple):
     experts: Experts
     w1: Weights
@@ -42,18 +46,21 @@ class Model(NamedTuple):
 
     def check_in_stages(self, x, result, before=0):
         """Check each product on its own input, so that no tipped activation blurs the second."""
-        device, w2 = self.experts.device, self.w2
-        hidden = run_up(x.to(device), None, self.experts, self.dtype)
-        exact = activations(x, self.w1, w2, self.experts.activation, self.dtype)
+        hidden = run_up(x.to(self.experts.device), None, self.experts, self.dtype)
+        assert_rows_close(result, before + self.continued(hidden, x).sum(0))
+
+    def continued(self, hidden, x, given=None):
+        """Check the first product's `hidden`, and give each expert's exact result from there."""
+        exact = activations(x, self.w1, self.w2, self.experts.activation, self.dtype, given)
         seen, allowed = hidden.data.cpu().double(), 2**-7 * exact.abs().amax(-1, keepdim=True)
         if hidden.storage.form:
             steps = hidden.scales.cpu().double()
-            seen *= steps.repeat_interleave(hidden.storage.group or seen.shape[-1], -1)
+            width = seen.shape[-1]
+            seen *= steps.repeat_interleave(hidden.storage.group or width, -1)[..., :width]
             # Half a step: of e4m3, or of int8, which the allowance above covers.
             allowed = allowed + exact.abs() / 16 * self.experts.dtype.is_floating_point
         assert ((seen - exact).abs() <= allowed).all()
-        exact = before + (seen @ w2.exact().mT).sum(0)
-        assert ((result.cpu().double() - exact).norm(dim=-1) <= 2**-7 * exact.norm(dim=-1)).all()
+        return seen @ self.w2.exact().mT
 
     def assert_close(self, result, exact):
         """Each row is within the last rounding of the reference.

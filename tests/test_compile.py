@@ -82,6 +82,7 @@ KERNELS = [
     ("all_gather_quant", "streamed"),
     ("all_reduce_rmsnorm", "packets"),
     ("all_reduce_rmsnorm", "streamed"),
+    ("reduce_scatter_rmsnorm", "packets"),
     ("reduce_scatter_rmsnorm", "direct"),
 ]
 OTHER_ROUTES = [

@@ -6,9 +6,9 @@ import torch
 import symfuse
 from symfuse import Experts, quantize_experts
 from symfuse.fused.gemm import choose_blocks
-from symfuse.fused.moe.mlp import run_routed, run_shared
+from symfuse.fused.moe.mlp import run_routed, run_shared, run_up
 from symfuse.runtime.arch import ARCHITECTURES
-from tests.experts import WEIGHT_FORMATS, normal, random_model, uneven
+from tests.experts import WEIGHT_FORMATS, assert_rows_close, normal, random_model, uneven
 from tests.reference.experts import Weights
 from tests.tensors import assert_same_bits, junk
 
@@ -80,14 +80,15 @@ def test_routed_experts_follow_their_counts(device, quant, sent):
     counts = [0, 70, 1, 0]
     model = random_model(device, quant, count=4, hidden=160, inner=32)
     tokens, scales = normal((4, 70, 160)).to(device), None
-    exact = model.exact(tokens.cpu())
+    x, given = tokens.cpu(), None
     if sent:
         tokens, scales = symfuse.quantize(tokens, sent)
-        exact = model.exact(symfuse.dequantize(tokens, scales, sent).cpu(), tokens.dtype)
+        x, given = symfuse.dequantize(tokens, scales, sent).cpu(), tokens.dtype
+    exact = model.continued(run_up(tokens, scales, model.experts, BF16), x, given)
     on_device = torch.tensor(counts, dtype=torch.int32, device=device)
     out = run_routed(tokens, on_device, model.experts, token_scales=scales, dtype=BF16)
     for expert, count in enumerate(counts):
-        model.assert_close(out[expert, :count], exact[expert, :count])
+        assert_rows_close(out[expert, :count], exact[expert, :count])
         assert_same_bits(out[expert, count:], junk((70 - count, 160), BF16, "cpu"))
 
 

@@ -23,7 +23,7 @@ class Harness:
         self.rotated = options.rotate and team.on_gpu
         self.replays = options.replays if team.on_gpu else 0
         self._clock = Clock(team, cold=self.rotated)
-        barrier_us = self._clock.slowest(self._clock.eager([team.align] * 4))
+        barrier_us = max(team.gather(min(self._clock.eager([team.align] * 16))))
         self.taking_turns = team.ranks_per_gpu > 1 and barrier_us > _TAKING_TURNS_US
         self.bytes_per_us = copy_bandwidth(team)
 

@@ -15,6 +15,7 @@ _FENCE_US = 1.2
 _COPY_US = 0.7
 _LAUNCH_US = 0.5  # For each rank on the GPU.
 _MEMORY_GBPS = 1500.0  # Of a copy, counting each byte once.
+_PROGRAM_GBPS = 30.0
 _STAGING_GBPS = 3000.0  # The workspace is mostly in the L2.
 
 
@@ -31,16 +32,19 @@ class Cost(NamedTuple):
     staged_bytes: float = 0
     """In those copies."""
     launches: int = 1
+    serial_bytes: float = 0
+    """That pass through one program, however many others are idle."""
 
     def microseconds(self, fabric: Fabric) -> float:
         sharing, linked = max(fabric.ranks_per_gpu, 1), fabric.ranks_per_gpu < fabric.world_size
         link = fabric.arch.link_gbps if linked else _MEMORY_GBPS / sharing
+        moving_ns = self.link_bytes / link + self.staged_bytes * sharing / _STAGING_GBPS
         return (
             self.launches * sharing * _LAUNCH_US
             + self.trips * (_LINK_TRIP_US if linked else _MEMORY_TRIP_US)
             + self.fences * _FENCE_US
             + self.copies * _COPY_US
-            + (self.link_bytes / link + self.staged_bytes * sharing / _STAGING_GBPS) / 1e3
+            + max(moving_ns, self.serial_bytes / _PROGRAM_GBPS) / 1e3
         )
 
 

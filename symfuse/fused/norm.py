@@ -13,7 +13,7 @@ from symfuse.fused.local import begin_tile, launch_tiles
 from symfuse.fused.outputs import OutLike, Planes, check_disjoint, describe, resolve_quant
 from symfuse.fused.quant.codec import load_given, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike
-from symfuse.fused.rows import FLOATS, Rows, rows_of
+from symfuse.fused.rows import FLOATS, Matrix, Rows, planes_of, rows_of
 from symfuse.fused.tiles import Tile, columns, first_column, load_rows, store_planes, store_rows
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
@@ -168,7 +168,6 @@ class NormCall:
         weight_offset: float,
         quant: QuantLike | None,
         keep_normed: bool,
-        rows: Rows | None = None,
     ) -> None:
         device, hidden = x.device, x.shape[-1]
         check_tensor("weight", weight, device, dtypes=FLOATS, shape=[hidden])
@@ -183,7 +182,7 @@ class NormCall:
         form, given = (
             (None, 1.0) if quant is None else resolve_quant(quant, device, call.fabric.arch)
         )
-        rows, weight = rows or rows_of(hidden, x.itemsize, form), dense(weight)
+        rows, weight = rows_of(hidden, x.itemsize, form), dense(weight)
         reads = (x, residual)
         self._keep_normed = bool(keep_normed)
         self._residual = Output(
@@ -213,6 +212,12 @@ class NormCall:
             "weight_offset": float(weight_offset),
             "keep_normed": self._keep_normed,
         }
+
+    def in_parts(self, rows: Rows) -> tuple[Norm, tuple[Matrix, ...]]:
+        """A kernel's views of the norm and of its planes, with another tile."""
+        shapes = (*planes_of(rows, self.norm.form), rows)
+        planes = zip(self.planes.matrices(), shapes, strict=False)
+        return self.norm._replace(rows=rows), tuple(m._replace(rows=shape) for m, shape in planes)
 
     def launch_on(self, total: torch.Tensor, arch: Arch) -> None:
         """Queue the norm of rows that this rank has summed already."""

@@ -2,6 +2,7 @@
 
 One program owns a row from its reduction to its gather, so nothing in between touches memory.
 A rank's links carry `(W - 1) / W` of `x` in, and with `gather` as much of the result out.
+A few rows travel as packets instead, at twice those bytes, and several programs share each.
 """
 
 import torch
@@ -9,7 +10,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, off_heap, scatter_cost, two_shot_cost
+from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, scatter_cost, two_shot_cost
 from symfuse.comms.plan import Parts, Route, Schedule
 from symfuse.comms.routes import (
     Piece,
@@ -23,13 +24,25 @@ from symfuse.comms.routes import (
 from symfuse.fused.norm import Norm, NormCall, NormResult, add_norm_quantize, load_norm_inputs
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import check_rows, plan_rows
+from symfuse.fused.rows import Rows, check_rows, plan_rows
+from symfuse.fused.split_rows import (
+    gather_parts,
+    load_part,
+    norm_part,
+    row_of,
+    size_of,
+    split_rows,
+    threads_for,
+    tile_of,
+)
 from symfuse.fused.tiles import Tile, collect_planes, load_rows, publish_planes, store_planes
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
-from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.device.link import Frame, healthy, pick
+from symfuse.runtime.device.packets import exchange_packets
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
 
 
@@ -76,10 +89,51 @@ def _reduce_scatter_rmsnorm_kernel(
     finish(link)
 
 
-def _cost(route: Route, gather: bool, scattered: float, gathered: float) -> Cost:
-    if gather:
-        return two_shot_cost(route, scattered, gathered)
-    return scatter_cost(route, scattered)
+@triton.jit
+def _packets_kernel(
+    frame: Frame, x: tl.tensor, norm: Norm, planes: tl.tuple, shards: Parts, GATHER: tl.constexpr
+) -> None:
+    ROWS: tl.constexpr = norm.rows
+    link, row, tile = begin(frame), row_of(ROWS), tile_of(pick(shards.counts, frame.rank), ROWS)
+    terms: tl.tuple = ()
+    for rank in tl.static_range(len(frame.heaps)):
+        theirs = tile_of(shards.counts[rank], ROWS)
+        terms += (load_part(x + shards.offsets[rank] * ROWS.width, theirs, ROWS),)
+    inputs = load_norm_inputs(norm, row, tile)
+    sent = [size_of(tile_of(count, ROWS), ROWS) for count in shards.counts]
+    link, total = exchange_packets(link, terms, sent, [size_of(tile, ROWS) for _ in sent], "sum")
+    link, blocks = norm_part(link, total, inputs, norm, tile)
+    if GATHER:
+        link = gather_parts(link, planes, blocks, shards)
+    elif healthy(link):
+        store_planes(planes, row, tile, blocks)
+    finish(link)
+
+
+def _costs(
+    fabric: Fabric, job: NormCall, longest: int, gather: bool, direct: Route, split: Rows | None
+) -> dict[str, Cost | str]:
+    world, rows, result_bytes = fabric.world_size, job.norm.rows, job.planes.row_bytes * gather
+    scattered, gathered = (longest * (world - 1) * n for n in (rows.padded_bytes, result_bytes))
+    through_owner = world * (rows.padded_bytes + result_bytes)
+
+    def by(route: Route) -> Cost:
+        cost = (
+            two_shot_cost(route, scattered, gathered) if gather else scatter_cost(route, scattered)
+        )
+        return cost._replace(serial_bytes=through_owner)
+
+    costs: dict[str, Cost | str] = {
+        "packets": "x has too many rows for it, or too long ones",
+        "direct": by(direct) if direct != Route() else off_heap("x or a gathered out"),
+        "streamed": by(Route()),
+    }
+    if gather and job.norm.keep_normed and job.norm.form:
+        costs["packets"] = "it does not gather the unquantised rows too"
+    elif split:
+        packets = packets_cost(fabric, 0, (scattered + gathered) / (1 + gather), shots=1 + gather)
+        costs["packets"] = packets._replace(serial_bytes=2 * through_owner / split.parts)
+    return costs
 
 
 @repeatable
@@ -133,15 +187,22 @@ def reduce_scatter_rmsnorm(
 
         x_at, out_at = heap_offset(call, x), planes.heap_offsets(call) if gather else None
         direct = Route(pull=x_at is not None, push=out_at is not None)
-        moved = shards.counts[0] * (world - 1)
-        traffic = (moved * rows.padded_bytes, moved * planes.row_bytes)
-        costs: dict[str, Cost | str] = {
-            "direct": _cost(direct, gather, *traffic)
-            if direct != Route()
-            else off_heap("x or a gathered out"),
-            "streamed": _cost(Route(), gather, *traffic),
-        }
+        split = split_rows(call.fabric, shards.counts[0], x)
+        costs = _costs(call.fabric, job, shards.counts[0], gather, direct, split)
         algorithm = choose(call, algorithm, x.nbytes, costs)
+        agreed = {**job.agreed, "gather": gather, "algorithm": algorithm}
+        if split and algorithm == "packets":
+            call.launch(
+                _packets_kernel,
+                max(shards.counts[0], 1) * split.parts,
+                *(x, *job.in_parts(split), shards),
+                agreed=agreed,
+                results=job.results,
+                threads=threads_for(split),
+                GATHER=gather,
+            )
+            return job.deliver()
+
         route = direct if algorithm == "direct" else Route()
         places = {"x at": x_at, "out at": out_at} if algorithm == "direct" else {}
 
@@ -152,7 +213,7 @@ def reduce_scatter_rmsnorm(
             _reduce_scatter_rmsnorm_kernel,
             plan.programs,
             *(x, job.norm, planes.matrices(), shards, plan.schedule),
-            agreed={**job.agreed, "gather": gather, "algorithm": algorithm, **places},
+            agreed=agreed | places,
             results=job.results,
             lanes=plan.lanes,
             GATHER=gather,

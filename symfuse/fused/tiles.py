@@ -79,6 +79,17 @@ def _places(matrix: Matrix, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def store_scale_words(scales: Matrix, row: tl.tensor, tile: Tile, words: tl.tensor) -> None:
+    """Store one row's scales from the start of a 1-D block, in which each has a 32-bit word."""
+    DTYPE: tl.constexpr = scales.pointer.dtype.element_ty
+    index = tl.arange(0, words.shape[0])
+    column = first_column(scales.rows) + index
+    live = (index < tile.count * scales.rows.block) & (column < scales.rows.width)
+    block = words.to(DTYPE, bitcast=DTYPE.primitive_bitwidth == 32)
+    tl.store(scales.pointer + _places(scales, row, column), block, live)
+
+
+@triton.jit
 def load_matrix(matrix: Matrix, piece_row: tl.tensor, tile: Tile) -> tl.tensor:
     """A tile of the piece that starts at row `piece_row`."""
     if matrix.rows.layout == "row_major":

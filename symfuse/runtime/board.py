@@ -94,8 +94,15 @@ class Board:
     def error(self) -> SymfuseError:
         """The most telling fault that any rank has posted, this rank's own if that is as good."""
         verdicts = self._verdicts.tolist()
-        rank = max(range(len(verdicts)), key=lambda r: (verdicts[r] >> 8, r == self._rank))
-        fault, peer = divmod(verdicts[rank], 256)
+        faults = [divmod(verdict, 256) for verdict in verdicts]
+
+        def telling(rank: int) -> tuple[bool, int, bool, bool]:
+            # A peer may have closed because of another fault, and is then not to blame.
+            fault, peer = faults[rank]
+            return fault not in (0, Fault.ABSENT), fault, not verdicts[peer], rank == self._rank
+
+        rank = max(range(len(verdicts)), key=telling)
+        fault, peer = faults[rank]
         call = self._quote(rank, self._column(layout.OWN_SIGNATURE)[rank])
         if fault == Fault.MISMATCH:
             theirs = self._quote(peer, self._column(layout.PEER_SIGNATURE)[rank])

@@ -215,7 +215,7 @@ def _run_down(
 
 def _teams(experts: Experts, rows: int) -> int:
     """Into how many separate sums to divide the experts. More fill the GPU, but take memory."""
-    most = 8 if rows <= 32 else 4 if rows <= 1024 else 1
+    most = 1 if rows > 1024 else 2 if rows > 32 and experts.dtype.itemsize == 1 else 4
     return max(n for n in range(1, most + 1) if experts.count % n == 0)
 
 
