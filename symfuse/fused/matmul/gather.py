@@ -47,6 +47,7 @@ from symfuse.runtime.device.progress import (
     draw_ticket,
 )
 from symfuse.runtime.errors import HeapExhaustedError
+from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2, round_up
 
 _BATCH = tl.constexpr(BATCH)
@@ -184,7 +185,7 @@ def _overlapped(
         *(x.data.itemsize, fabric.arch),
         programs=min(fabric.programs, FULL_GRID),
     )
-    for window, planes in stage(call, own, planes_of(x), shards):
+    for window, planes in stage(call, own, planes_of(x), shards, blocks.threads):
         call.launch(
             _gather_matmul_kernel,
             fabric.programs,
@@ -212,7 +213,7 @@ def _gather(
     route = choose(call, None, longest, costs)
     wait_lightly(call, len(gathered[0]), agreed)
     if route == "staged":
-        for window, planes in stage(call, own, gathered, shards):
+        for window, planes in stage(call, own, gathered, shards, THREADS):
             # Ranks on one GPU read in step, and share its cache. Others spread over the links.
             first = 0 if fabric.ranks_per_gpu > 1 else window.starts[fabric.rank] // BATCH
             programs = min(ceil_div(max(window.rows, 1), BATCH), fabric.programs)

@@ -40,6 +40,7 @@ from symfuse.runtime.device.floats import narrow
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
@@ -151,7 +152,7 @@ def _overlapped(
         agreed=agreed,
         results=[out],
         lanes=lanes,
-        threads=blocks.threads,
+        threads=max(blocks.threads, THREADS),  # A program has its processor to itself.
         WIDTH=width,
         BLOCKS=blocks,
     )

@@ -25,7 +25,7 @@ BATCH = 8
 """Rows that a program copies at once. It divides the rows of every tile."""
 
 _ALIGNMENT = 256
-_BYTES_IN_FLIGHT = 64 << 10
+_BYTES_PER_THREAD = 256  # In flight at once.
 _BATCH = tl.constexpr(BATCH)
 
 
@@ -58,14 +58,18 @@ def capacity(fabric: Fabric, planes: Sequence[torch.Tensor]) -> int:
 
 
 def stage(
-    call: Call, own: Sequence[torch.Tensor], gathered: Sequence[torch.Tensor], shards: Parts
+    call: Call,
+    own: Sequence[torch.Tensor],
+    gathered: Sequence[torch.Tensor],
+    shards: Parts,
+    threads: int,
 ) -> Iterator[tuple[Window, tuple[Plane, ...]]]:
     """Stage this rank's part of each window in turn. There is always at least one."""
     workspace, step = call.borrow_workspace(), capacity(call.fabric, own)
     planes, offset = [], 0
     for whole in gathered:
         width, itemsize = whole.shape[1], whole.itemsize
-        block = min(next_power_of_2(width), _BYTES_IN_FLIGHT // (BATCH * itemsize))
+        block = min(next_power_of_2(width), threads * _BYTES_PER_THREAD // (BATCH * itemsize))
         staged = workspace[offset:].view(whole.dtype)
         planes.append(Plane(staged, whole, Rows(width, block, BATCH, itemsize)))
         offset += round_up(step * width * itemsize, _ALIGNMENT)
