@@ -144,6 +144,8 @@ def _overlapped(
     share = blocks.rows // fabric.world_size
     row_tiles, mail_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
     lanes = call.lanes_for(mail_bytes)
+    # The owners' addresses take registers too, so a middling tile gets more threads than usual.
+    threads = max(blocks.threads, min(blocks.rows * blocks.columns // 32, THREADS))
     call.launch(
         _matmul_scatter_kernel,
         min(row_tiles * ceil_div(max(width, 1), blocks.columns), fabric.programs // lanes),
@@ -152,7 +154,7 @@ def _overlapped(
         agreed=agreed,
         results=[out],
         lanes=lanes,
-        threads=max(blocks.threads, THREADS),  # A program has its processor to itself.
+        threads=threads,
         WIDTH=width,
         BLOCKS=blocks,
     )
