@@ -45,6 +45,13 @@ def test_overlap_and_alignment_are_part_of_the_form(ctx):
         assert_same_bits(out, reference.reduce(xs))
 
 
+@pytest.mark.ranks(1)
+def test_an_empty_out_is_returned_whichever_it_is(ctx):
+    x, other = (torch.empty(0, device=ctx.device) for _ in range(2))
+    for out in (x, other, x):
+        assert symfuse.all_reduce(x, ctx, out=out) is out
+
+
 @pytest.mark.ranks(2)
 def test_only_some_ranks_have_seen_the_form(ctx):
     for seed in range(3):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from symfuse.runtime.call import Call
+from symfuse.runtime.parameters import extent
 from symfuse.runtime.sizes import shard_range
 
 
@@ -98,9 +99,9 @@ def heap_offset(call: Call, tensor: torch.Tensor) -> int | None:
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two dense tensors share memory."""
+    """Whether two tensors' extents meet."""
     start = max(a.data_ptr(), b.data_ptr())
-    return start < min(a.data_ptr() + a.nbytes, b.data_ptr() + b.nbytes)
+    return start < min(a.data_ptr() + extent(a), b.data_ptr() + extent(b))
 
 
 def coincide(a: torch.Tensor, b: torch.Tensor) -> bool:

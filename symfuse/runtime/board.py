@@ -116,9 +116,8 @@ class Board:
                 f"rank {rank} made {call}, but rank {peer} refused it or had closed its context"
             )
         if fault == Fault.TIMEOUT:
-            return PeerTimeoutError(
-                f"rank {rank} waited {self._timeout:g} s for rank {peer} in {call}"
-            )
+            late = f"rank {peer}" if peer != rank else "a program that waited for a peer"
+            return PeerTimeoutError(f"rank {rank} waited {self._timeout:g} s for {late} in {call}")
         if fault == Fault.OVERLAP:
             return SymfuseError(
                 f"on rank {rank}, {call} overlapped another call on the same context: "

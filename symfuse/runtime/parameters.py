@@ -62,6 +62,14 @@ class Ints(tuple[int, ...]):
     __slots__ = ()
 
 
+def extent(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
 def flatten(arg: Any, words: list[int], addresses: list[int]) -> object:
     """Return `arg`'s kind. Append its words, and the places of those that are tensors."""
     kind = type(arg)

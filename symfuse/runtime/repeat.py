@@ -21,6 +21,7 @@ import torch
 from symfuse.runtime.call import Call, Calls
 from symfuse.runtime.context import Context
 from symfuse.runtime.device.link import Frame
+from symfuse.runtime.parameters import extent
 from symfuse.runtime.tape import TAPE, Launch, Tape
 
 _P = ParamSpec("_P")
@@ -112,12 +113,12 @@ def _placement(calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> 
     if len(starts) > 1:
         first = reach = 0
         for i in sorted(range(len(starts)), key=starts.__getitem__):
-            if starts[i] < reach:
+            if starts[i] < reach or not starts[i]:  # Empty tensors all lie at zero.
                 same = [tensor is tensors[i] for tensor in tensors].index(True)
                 terms += first, i, starts[i] - starts[first], same
             else:
                 first = i
-            reach = max(reach, starts[i] + tensors[i].nbytes)
+            reach = max(reach, starts[i] + extent(tensors[i]))
     return tuple(terms)
 
 
