@@ -50,6 +50,8 @@ class Call:
     ):
         if heap is None:
             heap = ("x", "out") if algorithm == "direct" else ()
+        if (name, algorithm) == ("reduce_scatter_rmsnorm", "packets") and rows:
+            rows = 1 + (rows - 1) % (2 * ctx.world_size)  # each of a rank's rows needs a program
         self.ctx, self.name, self.algorithm = ctx, name, algorithm
         self.op = name.removeprefix("quantized_")
         self._shape = (rows * ctx.world_size if name == "all_to_all" else rows, hidden)

@@ -60,7 +60,7 @@ def refusals(ctx):
     yield "out", all_gather_quant, [x], {"quant": INT8, "out": ones(8, 8, dtype=torch.int8)}
     yield "packets", all_gather_quant, [x], {"quant": INT8, "algorithm": "packets"}
     yield "residual", reduce_scatter_rmsnorm, [x, weight], {"residual": x}
-    yield "packets", reduce_scatter_rmsnorm, [x, weight], {"algorithm": "packets"}
+    yield "packets", reduce_scatter_rmsnorm, [ones(999, 8), weight], {"algorithm": "packets"}
     yield "residual", all_reduce_rmsnorm, [x, weight], {"residual": x[:2]}
     yield "residual_out", all_reduce_rmsnorm, [x, weight], {"residual_out": x.float()}
     for norm in (reduce_scatter_rmsnorm, all_reduce_rmsnorm):

@@ -8,14 +8,15 @@ from symfuse.runtime.call import Call
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.sizes import ceil_div
 
-# Microseconds, fitted to ranks that share an H100. The trip over a link is an estimate.
-_LINK_TRIP_US = 1.0
-_MEMORY_TRIP_US = 0.3
-_FENCE_US = 1.2
-_COPY_US = 0.7
-_LAUNCH_US = 0.5  # For each rank on the GPU.
+# Fitted to 2, 4 and 8 ranks on one H100. These four grow with the ranks that share the GPU.
+_LAUNCH_US = 0.5
+_TRIP_US = 0.3
+_FENCE_US = 0.3
+_COPY_US = 0.35
+_FLUSH_US = 0.9  # A fence costs this too.
+_LINK_US = 0.7  # And a trip over a link this: an estimate.
 _MEMORY_GBPS = 1500.0  # Of a copy, counting each byte once.
-_PROGRAM_GBPS = 30.0
+_PROGRAM_GBPS = 60.0
 _STAGING_GBPS = 3000.0  # The workspace is mostly in the L2.
 
 
@@ -41,9 +42,9 @@ class Cost(NamedTuple):
         moving_ns = self.link_bytes / link + self.staged_bytes * sharing / _STAGING_GBPS
         return (
             self.launches * sharing * _LAUNCH_US
-            + self.trips * (_LINK_TRIP_US if linked else _MEMORY_TRIP_US)
-            + self.fences * _FENCE_US
-            + self.copies * _COPY_US
+            + self.trips * (sharing * _TRIP_US + linked * _LINK_US)
+            + self.fences * (sharing * _FENCE_US + _FLUSH_US)
+            + self.copies * sharing * _COPY_US
             + max(moving_ns, self.serial_bytes / _PROGRAM_GBPS) / 1e3
         )
 

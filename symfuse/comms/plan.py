@@ -14,7 +14,7 @@ from symfuse.runtime.parameters import Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 _MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
-_ROUND_BYTES = 512 << 10  # What a program sends to all its peers between two barriers, at most.
+_ROUND_BYTES = 128 << 10  # From a program to all its peers. With more, mail falls out of the L2.
 
 
 class Parts(NamedTuple):
@@ -89,7 +89,7 @@ def balanced(longest: int, programs: int, *, least: int, most: int, step: int = 
 
 
 def mailbox_bytes(fabric: Fabric) -> int:
-    """How much of a mailbox a round fills."""
+    """How much of a mailbox a plain collective fills. Row kernels gain more from fewer barriers."""
     return min(fabric.slot_bytes, _ROUND_BYTES // next_power_of_2(fabric.world_size))
 
 

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import Schedule, Tiling, balanced, copy_tiling, mailbox_bytes
+from symfuse.comms.plan import Schedule, Tiling, balanced, copy_tiling
 from symfuse.fused.quant.formats import Format
 from symfuse.runtime.call import Call
 from symfuse.runtime.constant import Constant
@@ -97,7 +97,7 @@ def plan_rows(call: Call, longest: int, rows: Rows, mailed_bytes: int) -> RowPla
     """Divide shards of up to `longest` rows, each of which takes `mailed_bytes` of a mailbox."""
     lanes = call.lanes_for(mailed_bytes)
     programs = call.fabric.programs // lanes
-    most = max(mailbox_bytes(call.fabric) // mailed_bytes, 1) if mailed_bytes else rows.per_tile
+    most = max(call.fabric.slot_bytes // mailed_bytes, 1) if mailed_bytes else rows.per_tile
     step = rows.per_tile if most >= rows.per_tile else 1
     schedule = balanced(longest, programs, least=1, most=most // step * step, step=step)
     return RowPlan(schedule, schedule.programs(programs), lanes)

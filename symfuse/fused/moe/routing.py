@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import mailbox_bytes
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
 from symfuse.runtime import layout
 from symfuse.runtime.call import Call
@@ -25,7 +24,7 @@ MAX_TOP_K = 64
 MAX_EXPERTS = 1 << 16
 _LINE = 128  # Bytes. Each part of a mailbox starts a cache line.
 _LANES = 160  # Of a large GPU. Lanes too small for a token are pooled, at two more barriers.
-_TILE = 16384  # Elements, over all ranks' rows, that a program moves at a time.
+_TILE = 32768  # Elements, over all ranks' rows, that a program moves at a time.
 
 
 @dataclass(frozen=True)
@@ -155,7 +154,7 @@ def plan_rounds(call: Call, shape: Shape, max_tokens: int, row_bytes: int, paylo
         )
     lanes = call.lanes_for(shape.header_bytes + record)
     programs = min(fabric.programs // lanes, max_tokens)
-    return Rounds(programs, lanes, max((mailbox_bytes(fabric) - shape.header_bytes) // record, 1))
+    return Rounds(programs, lanes, max((fabric.slot_bytes - shape.header_bytes) // record, 1))
 
 
 @triton.jit
