@@ -28,6 +28,18 @@ def pytest_addoption(parser):
         type=int,
         help="each context's budget of programs; lower it when several runs share a GPU",
     )
+    group.addoption(
+        "--inductor",
+        action="store_true",
+        help="on the CPU too, let Inductor generate the code of torch.compile's tests",
+    )
+
+
+@pytest.fixture
+def compiler(pytestconfig):
+    """On the CPU, Inductor builds C++ for a minute. scripts/test-integrations runs that too."""
+    on_gpu = pytestconfig.getoption("device") == "cuda"
+    return "inductor" if on_gpu or pytestconfig.getoption("inductor") else "aot_eager"
 
 
 def pytest_configure(config):

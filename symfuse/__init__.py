@@ -20,6 +20,9 @@ from symfuse.fused.norm import NormResult
 from symfuse.fused.quant.formats import Quant, is_supported
 from symfuse.fused.quantize import dequantize, quantize
 from symfuse.fused.reduce_scatter_rmsnorm import reduce_scatter_rmsnorm
+from symfuse.integrations import ops as _ops  # noqa: F401  (it defines the custom ops)
+from symfuse.integrations.backend import group as _backend
+from symfuse.integrations.backend.access import group_context, group_stats
 from symfuse.launchers import init
 from symfuse.runtime.context import Context
 from symfuse.runtime.errors import (
@@ -56,6 +59,8 @@ __all__ = [
     "combine",
     "dequantize",
     "dispatch",
+    "group_context",
+    "group_stats",
     "init",
     "is_supported",
     "moe",
@@ -67,3 +72,5 @@ __all__ = [
     "shard_range",
     "shared_expert",
 ]
+
+_backend.register()

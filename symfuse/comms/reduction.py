@@ -25,14 +25,14 @@ from symfuse.runtime.device.packets import exchange_packets
 from symfuse.runtime.device.reduce import reduce_blocks
 
 _OPS = ("sum", "avg", "min", "max")
-_DTYPES = (
+DTYPES = (
     *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
     *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
 )
 
 
 def check_reduction(call: Call, x: torch.Tensor, op: str) -> None:
-    check_tensor("x", x, call.fabric.device, dtypes=_DTYPES)
+    check_tensor("x", x, call.fabric.device, dtypes=DTYPES)
     if op not in _OPS:
         raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, got {op!r}")
 

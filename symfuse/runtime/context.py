@@ -1,5 +1,6 @@
 """The context: a group's shared memory and synchronisation state."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
@@ -21,6 +22,10 @@ from symfuse.runtime.fabric import connect
 from symfuse.runtime.rendezvous import Rendezvous
 
 _PATIENCE_AFTER_FAULT = 2.0  # Seconds. A peer may be dead, and the error should not wait for it.
+
+by_name: "weakref.WeakValueDictionary[str, Context]" = weakref.WeakValueDictionary()
+"""A compiled graph cannot hold a context, so it holds its name."""
+_numbers = itertools.count()
 
 
 @triton.jit
@@ -64,6 +69,9 @@ class Context:
         fabric = connect(Rendezvous(group, timeout), heap_size, device, timeout, programs)
         self.group = group
         self.rank, self.world_size, self.device = fabric.rank, fabric.world_size, fabric.device
+        # Shapes depend on the rank and the size, so these must be in a compiled graph's cache key.
+        self.name = f"{next(_numbers)}:{self.rank}/{self.world_size}"
+        by_name[self.name] = self
         self._timeout = timeout
         self._hardware, self._ranks_per_gpu = fabric.hardware, fabric.ranks_per_gpu
         self._calls: Calls | None = Calls(fabric)

@@ -1,0 +1,68 @@
+"""PyTorch's parallel wrappers on the backend, with unmodified models."""
+
+import copy
+import uuid
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from multigpu_tests.backends import calls, symfuse_group
+
+pytestmark = [pytest.mark.tooling, pytest.mark.ranks(2)]
+
+
+def llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 50, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def mesh_of(group, device):
+    # DTensor's caches take meshes of the same ranks and names for one, whatever their groups.
+    return DeviceMesh.from_group(group, device.type, mesh_dim_names=(uuid.uuid4().hex,))
+
+
+def tensor_parallel(model, group, device):
+    plan = {f"model.layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {f"model.layers.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+    plan["model.layers.*.self_attn.o_proj"] = RowwiseParallel()
+    plan["model.layers.*.mlp.down_proj"] = RowwiseParallel()
+    plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
+    return parallelize_module(copy.deepcopy(model).to(device), mesh_of(group, device), plan)
+
+
+@torch.no_grad()
+def test_a_transformers_model_under_dtensor_gives_gloos_logits(ctx):
+    model, tokens = llama(), torch.randint(50, (2, 7))
+    on_gloo = tensor_parallel(model, ctx.group, torch.device("cpu"))(tokens).logits
+    with symfuse_group(ctx) as group:
+        logits = tensor_parallel(model, group, ctx.device)(tokens.to(ctx.device)).logits.cpu()
+        assert calls(group) == ({"all_to_all": 8, "all_reduce": 2, "all_gather": 1}, {})
+    torch.testing.assert_close(logits, on_gloo)
+    torch.testing.assert_close(logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_data_parallel_gradients_are_those_of_the_whole_batch(ctx, wrapper):
+    layers = torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 3)
+    whole, batch = torch.nn.Sequential(*layers).to(ctx.device), torch.randn(2, 4, 6).to(ctx.device)
+    model = copy.deepcopy(whole)
+    with symfuse_group(ctx) as group:
+        if wrapper == "ddp":
+            model = DistributedDataParallel(model, process_group=group)
+        else:
+            fully_shard(model, mesh=mesh_of(group, ctx.device))
+        for _ in range(2):  # DDP rebuilds its buckets in the second step.
+            whole(batch).square().mean().backward()
+            model(batch[ctx.rank]).square().mean().backward()
+        ours, theirs = calls(group)
+        assert ours["all_reduce" if wrapper == "ddp" else "reduce_scatter"] == 2 and not theirs
+        for parameter, expected in zip(model.parameters(), whole.parameters(), strict=True):
+            gradient = parameter.grad if wrapper == "ddp" else parameter.grad.full_tensor()
+            torch.testing.assert_close(gradient, expected.grad)

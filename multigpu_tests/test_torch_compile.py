@@ -1,0 +1,187 @@
+"""The operations under torch.compile, and their custom ops."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import symfuse
+from multigpu_tests.backends import calls, symfuse_group
+from multigpu_tests.helpers import mine, per_rank, place
+from symfuse import Quant
+from symfuse.integrations.ops import library
+from tests.tensors import assert_same_bits, random
+
+pytestmark = [pytest.mark.tooling, pytest.mark.ranks(2)]
+
+HIDDEN = 64
+TRACED = [f for f in vars(symfuse).values() if hasattr(f, "_torchdynamo_inline")]
+
+
+def collectives(ctx):
+    def run(x):
+        total, sizes = torch.zeros_like(x), [1, x.shape[0] - 1]
+        symfuse.all_reduce(x, ctx, op="max", out=total)
+        shard = symfuse.reduce_scatter(x, ctx, sizes=sizes)
+        symfuse.barrier(ctx)
+        return [
+            total,
+            symfuse.reduce_scatter(x, ctx),
+            symfuse.all_gather(shard, ctx, sizes=sizes),
+            symfuse.all_to_all(x, ctx, dim=-1),
+            symfuse.broadcast(x.clone(), ctx, src=1),
+        ]
+
+    return run
+
+
+def fusions(ctx):
+    weight, scale = place(ctx, random((HIDDEN,))), place(ctx, torch.tensor([0.25]))
+    grouped = Quant("fp8_per_group", layout="column_major")
+
+    def run(x):
+        residual, static = x.clone(), Quant("fp8_static", scale)
+        whole = symfuse.all_reduce_rmsnorm(
+            x, weight, ctx, residual=residual, residual_out=residual, quant=static, keep_normed=True
+        )
+        part = symfuse.reduce_scatter_rmsnorm(x, weight, ctx, eps=0.1, quant=grouped, gather=True)
+        return [
+            [getattr(whole, field.name) for field in dataclasses.fields(whole)],
+            (residual, part.values, part.scales, part.residual),
+            symfuse.all_gather_quant(x, ctx, quant="nvfp4"),
+            symfuse.dequantize(*symfuse.quantize(x, "int8_per_token"), "int8_per_token"),
+        ]
+
+    return run
+
+
+def experts(ctx):
+    mlp = symfuse.Experts(*(place(ctx, random((1, n, k))) for n, k in ((32, HIDDEN), (HIDDEN, 16))))
+
+    def run(x):
+        ids, weights = (x[:, :2] > 0).int(), x[:, 2:4]
+        sent = symfuse.dispatch(x, ids, weights, ctx, num_experts=2, max_tokens=16)
+        return [
+            sent.counts,
+            symfuse.combine(sent.tokens, sent.handle, ctx, scale=0.5, residual=x),
+            symfuse.moe(x, ids, weights, mlp, ctx, max_tokens=16, routed_scale=2.5),
+            symfuse.shared_expert(x, mlp, ctx, out=x.clone()),
+        ]
+
+    return run
+
+
+FAMILIES = [collectives, fusions, experts]
+
+
+def rows(ctx, count):
+    return mine(ctx, per_rank(ctx, (count, HIDDEN)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_graph_gives_the_eager_bits_at_any_row_count(ctx, family, compiler):
+    torch.compiler.reset()
+    run, backend = family(ctx), CompileCounterWithBackend(compiler)
+    compiled = torch.compile(run, fullgraph=True, backend=backend)
+    for count in (5, 8):
+        x = rows(ctx, count)
+        torch._dynamo.mark_dynamic(x, 0)
+        for actual, expected in zip(tree_leaves(compiled(x)), tree_leaves(run(x)), strict=True):
+            assert_same_bits(actual, expected)
+            assert actual.stride() == expected.stride()
+    assert backend.frame_count == 1
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "symfuse":
+            self.calls[op] = args
+        return op(*args, **kwargs or {})
+
+
+def test_every_op_passes_opcheck(ctx):
+    with pytest.MonkeyPatch.context() as patch, Recorder() as recorder:
+        for function in TRACED:
+            patch.setattr(symfuse, function.__name__, function._torchdynamo_inline)
+        for family in FAMILIES:
+            family(ctx)(rows(ctx, 4))
+    assert {op._opname for op in recorder.calls} == {function.__name__ for function in TRACED}
+    for op, args in recorder.calls.items():
+        torch.library.opcheck(op, args)
+
+
+def test_calls_are_neither_dropped_merged_nor_reordered(ctx, compiler):
+    def run(x):
+        symfuse.all_reduce(x, ctx)
+        large = symfuse.all_gather_quant(x, ctx, quant="int8_per_token")  # Cheaper to hold later.
+        symfuse.barrier(ctx)
+        first, second = symfuse.all_reduce(x, ctx), symfuse.all_reduce(x, ctx)
+        return symfuse.reduce_scatter(second, ctx), first, large
+
+    compiled, x = torch.compile(run, fullgraph=True, backend=compiler), rows(ctx, 2)
+    compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    seen = [event.name[9:] for event in profile.events() if event.name.startswith("symfuse::")]
+    assert seen == [
+        "all_reduce",
+        "all_gather_quant",
+        "barrier",
+        *2 * ["all_reduce"],
+        "reduce_scatter",
+    ]
+
+
+def test_a_graph_break_leaves_the_host_code_alone(ctx):
+    with symfuse_group(ctx) as group:
+
+        def run(x):
+            dist.all_reduce(x, group=group, async_op=True).wait()
+            return x
+
+        backend, x = CompileCounterWithBackend("eager"), torch.ones(3, device=ctx.device)
+        assert torch.compile(run, backend=backend)(x).tolist() == [2] * 3
+        assert backend.frame_count == 0 and calls(group) == ({"all_reduce": 1}, {})
+
+
+def test_compiled_calls_refuse_what_eager_ones_do(ctx):
+    def into(x, out):
+        return symfuse.all_reduce(x, ctx, out=out)
+
+    x = rows(ctx, 1)
+    with pytest.raises(ValueError, match="shape"):
+        torch.compile(into, backend="eager")(x, rows(ctx, 2))
+    with pytest.raises(ValueError, match="op must be one of"):
+        torch.compile(lambda: symfuse.all_reduce(x, ctx, op="xor"), backend="aot_eager")()
+    with pytest.raises(symfuse.SymfuseError, match="no context has the name"):
+        library.context("gone")
+
+
+def test_every_operation_has_a_stand_in_with_its_signature():
+    def parameters(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    functions = filter(inspect.isfunction, map(vars(symfuse).get, symfuse.__all__))
+    operations = {f for f in functions if "ctx" in inspect.signature(f).parameters}
+    assert set(TRACED) == operations | {symfuse.quantize, symfuse.dequantize}
+    for function in TRACED:
+        assert parameters(function._torchdynamo_inline) == parameters(function)
+
+
+def test_importing_symfuse_loads_no_compiler_and_no_server():
+    heavy = {"torch._dynamo", "torch._inductor", "vllm", "sglang"}
+    code = f"import sys, symfuse; print(sorted({heavy} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -1,0 +1,1 @@
+"""symfuse behind other interfaces: torch.distributed, torch.compile, vLLM, SGLang and AITER."""

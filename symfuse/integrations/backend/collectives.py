@@ -1,0 +1,185 @@
+"""torch.distributed's collectives in terms of symfuse's.
+
+Each function takes a context and then a process group method's arguments, and returns the outputs.
+Ranks need agree only on numbers of elements, so tensors are flattened.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from symfuse.comms.all_gather import all_gather
+from symfuse.comms.all_to_all import all_to_all
+from symfuse.comms.broadcast import broadcast
+from symfuse.comms.reduce_scatter import reduce_scatter
+from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.runtime.context import Context, start_call
+
+Tensors = list[Tensor]
+
+_OPS = {int(getattr(dist.ReduceOp, op.upper())): op for op in ("sum", "avg", "min", "max")}
+
+
+def op_of(options: Any) -> Any:
+    """symfuse's name for the reduction, or None."""
+    return _OPS.get(int(options.reduceOp.op))
+
+
+def _require(ctx: Context, operation: str, holds: bool, problem: str) -> None:
+    """Refuse within a call, so that the peers learn of it."""
+    if not holds:
+        with start_call(ctx, operation):
+            raise ValueError(f"{operation}: {problem}")
+
+
+def _require_list(ctx: Context, operation: str, tensors: Tensors, like: Tensor) -> None:
+    fits = len(tensors) == ctx.world_size and all(x.dtype == like.dtype for x in tensors)
+    _require(ctx, operation, fits, f"the list needs a {like.dtype} tensor for each rank")
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.detach().reshape(-1)
+
+
+def _joined(tensors: Tensors) -> Tensor:
+    return torch.cat([_flat(x) for x in tensors])
+
+
+def _sizes(tensors: Tensors) -> list[int]:
+    return [x.numel() for x in tensors]
+
+
+def _only(ctx: Context, rank: int, size: int) -> list[int]:
+    return [size * (peer == rank) for peer in range(ctx.world_size)]
+
+
+def _spread(flat: Tensor, outputs: Tensors) -> Tensors:
+    for out, part in zip(outputs, flat.split(_sizes(outputs)), strict=True):
+        out.detach().copy_(part.view(out.shape))
+    return outputs
+
+
+def flat_call(
+    collective: Callable[..., Tensor], ctx: Context, out: Tensor, x: Tensor, **options: Any
+) -> Tensors:
+    """Run `collective` from `x` into `out`, whatever their shapes."""
+    flat = _flat(out)
+    collective(_flat(x), ctx, out=flat, **options)
+    return [out] if flat.data_ptr() == out.data_ptr() else _spread(flat, [out])
+
+
+def all_reduce_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
+    op = op_of(options)
+    for x in tensors:
+        x = x if x.ndim else x[None]  # Programs mix [] and [1]. A view of others would cost time.
+        all_reduce(x, ctx, op=op, out=x)
+    return tensors
+
+
+def broadcast_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
+    for x in tensors:
+        flat = broadcast(_flat(x), ctx, src=options.rootRank)
+        if flat.data_ptr() != x.data_ptr() and ctx.rank != options.rootRank:
+            _spread(flat, [x])
+    return tensors
+
+
+def reduce_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
+    for x in tensors:
+        out = x if ctx.rank == options.rootRank else x.new_empty(0)
+        sizes = _only(ctx, options.rootRank, x.numel())
+        flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
+    return tensors
+
+
+def all_gather_single(ctx: Context, out: Tensor, x: Tensor, options: Any) -> Tensors:
+    return flat_call(all_gather, ctx, out, x)
+
+
+def all_gather_each(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
+    for out, x in zip(outputs, inputs, strict=True):
+        flat_call(all_gather, ctx, out, x)
+    return outputs
+
+
+def all_gather_lists(ctx: Context, lists: list[Tensors], inputs: Tensors, options: Any) -> Tensors:
+    for outputs, x in zip(lists, inputs, strict=True):
+        _require_list(ctx, "all_gather", outputs, x)
+        _spread(all_gather(_flat(x), ctx, sizes=_sizes(outputs)), outputs)
+    return [out for outputs in lists for out in outputs]
+
+
+def all_gather_ranks(ctx: Context, lists: list[Tensors], inputs: Tensors, options: Any) -> Tensors:
+    """`lists[rank][i]` gets that rank's `inputs[i]`."""
+    fits = all(len(outputs) == len(inputs) for outputs in lists)
+    _require(ctx, "all_gather", fits, "each rank's list needs a tensor for each input")
+    by_input = [[outputs[i] for outputs in lists] for i in range(len(inputs))]
+    return all_gather_lists(ctx, by_input, inputs, options)
+
+
+def reduce_scatter_single(ctx: Context, out: Tensor, x: Tensor, options: Any) -> Tensors:
+    sizes = [out.numel()] * ctx.world_size
+    return flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
+
+
+def reduce_scatter_each(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
+    for out, x in zip(outputs, inputs, strict=True):
+        reduce_scatter_single(ctx, out, x, options)
+    return outputs
+
+
+def reduce_scatter_lists(
+    ctx: Context, outputs: Tensors, lists: list[Tensors], options: Any
+) -> Tensors:
+    for out, inputs in zip(outputs, lists, strict=True):
+        _require_list(ctx, "reduce_scatter", inputs, out)
+        sizes = _sizes(inputs)
+        flat_call(reduce_scatter, ctx, out, _joined(inputs), op=op_of(options), sizes=sizes)
+    return outputs
+
+
+def _split(ctx: Context, x: Tensor, rows: Sequence[int]) -> list[int]:
+    """The elements in each rank's rows of `x`."""
+    total = len(x) if x.ndim else 1
+    parts = rows or [total // ctx.world_size] * ctx.world_size
+    problem = f"{total} rows do not split into {list(parts)}"
+    _require(ctx, "all_to_all", sum(parts) == total, problem)
+    return [part * x.numel() // max(total, 1) for part in parts]
+
+
+def all_to_all_single(
+    ctx: Context, out: Tensor, x: Tensor, out_rows: list[int], rows: list[int], options: Any
+) -> Tensors:
+    # Always with sizes: this rank's parts may be equal while another's are not.
+    sends, receives = _split(ctx, x, rows), _split(ctx, out, out_rows)
+    return flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)
+
+
+def all_to_all_lists(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
+    for tensors in (inputs, outputs):
+        _require_list(ctx, "all_to_all", tensors, inputs[0])
+    sends, receives = _sizes(inputs), _sizes(outputs)
+    return _spread(all_to_all(_joined(inputs), ctx, send_sizes=sends, recv_sizes=receives), outputs)
+
+
+def gather(ctx: Context, lists: list[Tensors], inputs: Tensors, options: Any) -> Tensors:
+    [x], is_root = inputs, ctx.rank == options.rootRank
+    outputs = lists[0] if is_root and lists else []
+    if is_root:
+        _require_list(ctx, "gather", outputs, x)
+    sends, receives = _only(ctx, options.rootRank, x.numel()), _sizes(outputs)
+    flat = all_to_all(_flat(x), ctx, send_sizes=sends, recv_sizes=receives or [0] * ctx.world_size)
+    return _spread(flat, outputs) if is_root else []
+
+
+def scatter(ctx: Context, outputs: Tensors, lists: list[Tensors], options: Any) -> Tensors:
+    [out], sends = outputs, [0] * ctx.world_size
+    x = out.new_empty(0)
+    if ctx.rank == options.rootRank:
+        _require_list(ctx, "scatter", lists[0] if lists else [], out)
+        x, sends = _joined(lists[0]), _sizes(lists[0])
+    receives = _only(ctx, options.rootRank, out.numel())
+    return flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)

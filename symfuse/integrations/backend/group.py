@@ -1,0 +1,205 @@
+"""The process group behind `init_process_group("symfuse")`, and which calls go where.
+
+The choice follows only from what is the same on all ranks of a correct program: the method, the
+reduction, the tensors' device type, dtype and layout, and what the ranks agreed at start-up.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.integrations.backend import collectives as serve
+from symfuse.integrations.backend.fallback import Fallback
+from symfuse.integrations.backend.work import StreamWork, Work
+from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, close_context, open_context
+from symfuse.integrations.eager import never_compiled
+from symfuse.runtime.context import Context
+
+NAME = "symfuse"
+_FINISHED = Work([])
+
+
+def _waited(argument: Any) -> Any:
+    """With plain tensors in place of functional collectives' results, which only some ranks have."""
+    if isinstance(argument, list):
+        return [_waited(item) for item in argument]
+    return argument.trigger_wait() if hasattr(type(argument), "trigger_wait") else argument
+
+
+def _first_tensor(arguments: Any) -> Tensor | None:
+    for argument in arguments:
+        found = _first_tensor(argument) if isinstance(argument, list) else argument
+        if isinstance(found, Tensor):
+            return found
+    return None
+
+
+def _has_memory(x: Tensor) -> bool:
+    """Fake tensors and wrappers do not. The fallback reaches them through the dispatcher."""
+    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _fits(x: Tensor, options: Any) -> bool:
+    if x.layout != torch.strided or x.is_quantized:
+        return False
+    return not hasattr(options, "reduceOp") or bool(x.dtype in REDUCIBLE and serve.op_of(options))
+
+
+def _work(outputs: list[Tensor], ctx: Context, options: Any) -> Work:
+    if not options.asyncOp:
+        return _FINISHED
+    return StreamWork(outputs, ctx.device) if ctx.device.type == "cuda" else Work(outputs)
+
+
+def _collective(method: str, operation: str, kernels: Callable[..., list[Tensor]]) -> Any:
+    """A method that uses `kernels` where it can. `operation` is its name in the statistics."""
+
+    @never_compiled
+    def call(self: "Group", *args: Any, **kwargs: Any) -> dist.Work:
+        args = tuple(map(_waited, args))
+        x, ctx = _first_tensor(args), None
+        if x is not None and _has_memory(x) and x.device.type == self.device_type:
+            # PyTorch's short forms, such as `allreduce(tensor)`, have no options.
+            fits = hasattr(args[-1], "asyncOp") and _fits(x, args[-1])
+            if fits or x.is_cuda:  # Only a context knows whether ranks share a GPU.
+                ctx = self.context(x.device)
+            if fits and ctx:
+                return _work(kernels(ctx, *args), ctx, args[-1])
+        group = self.fallback.choose(operation, x, bool(ctx and ctx._ranks_per_gpu > 1))
+        return getattr(group, method)(*args, **kwargs)
+
+    return call
+
+
+def _renamed(new: str, old: str, operation: str, kernels: Callable[..., list[Tensor]]) -> Any:
+    """PyTorch 2.13 gave these methods new names."""
+    return _collective(new if hasattr(dist.ProcessGroup, new) else old, operation, kernels)
+
+
+class Group(dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, setup: Any, nccl_options: Any) -> None:
+        super().__init__(setup.group_rank, setup.group_size)  # type: ignore[call-arg]
+        self._store, self._timeout = setup.store, setup.timeout.total_seconds()
+        self.ctx: Context | None = None
+        self.fallback = Fallback(setup, nccl_options)
+        self.fallback.register(self)  # For what PyTorch asks of a group's backends directly.
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
+        shareable = can_share_memory(self, device_type, self._timeout)
+        self.device_type = device_type if shareable else None
+        """Of the tensors that the kernels serve."""
+
+    def getBackendName(self) -> str:  # noqa: N802
+        return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def context(self, device: torch.device) -> Context | None:
+        """Collective the first time, when it takes the heap."""
+        if self.ctx is None and self.device_type:
+            self.ctx = open_context(self, device, self._timeout)
+            if self.ctx is None:
+                self.device_type = None
+        return self.ctx
+
+    @never_compiled
+    def allreduce(self, *args: Any, **kwargs: Any) -> dist.Work:
+        """A decode step makes hundreds of these, so the usual one takes a short cut."""
+        ctx = self.ctx
+        if ctx and len(args) == 2 and type(args[1]) is c10d.AllreduceOptions:
+            tensors, options = args
+            x = tensors[0] if len(tensors) == 1 else None
+            if (
+                type(x) is Tensor
+                and x.dtype in REDUCIBLE
+                and x.ndim
+                and x.layout is torch.strided
+                and x.device == ctx.device
+                and (op := serve.op_of(options))
+            ):
+                all_reduce(x, ctx, op=op, out=x)
+                return _work(tensors, ctx, options)
+        return self._allreduce(*args, **kwargs)
+
+    _allreduce = _collective("allreduce", "all_reduce", serve.all_reduce_each)
+    allreduce_coalesced = _collective("allreduce_coalesced", "all_reduce", serve.all_reduce_each)
+    broadcast = _collective("broadcast", "broadcast", serve.broadcast_each)
+    reduce = _collective("reduce", "reduce_scatter", serve.reduce_each)
+    allgather = _collective("allgather", "all_gather", serve.all_gather_lists)
+    allgather_coalesced = _collective("allgather_coalesced", "all_gather", serve.all_gather_ranks)
+    reduce_scatter = _collective("reduce_scatter", "reduce_scatter", serve.reduce_scatter_lists)
+    alltoall = _collective("alltoall", "all_to_all", serve.all_to_all_lists)
+    gather = _collective("gather", "all_to_all", serve.gather)
+    scatter = _collective("scatter", "all_to_all", serve.scatter)
+
+    all_gather_single = _allgather_base = _renamed(
+        "all_gather_single", "_allgather_base", "all_gather", serve.all_gather_single
+    )
+    reduce_scatter_single = _reduce_scatter_base = _renamed(
+        "reduce_scatter_single",
+        "_reduce_scatter_base",
+        "reduce_scatter",
+        serve.reduce_scatter_single,
+    )
+    all_to_all_single = alltoall_base = _renamed(
+        "all_to_all_single", "alltoall_base", "all_to_all", serve.all_to_all_single
+    )
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _renamed(
+        "all_gather_single_coalesced",
+        "allgather_into_tensor_coalesced",
+        "all_gather",
+        serve.all_gather_each,
+    )
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _renamed(
+        "reduce_scatter_single_coalesced",
+        "reduce_scatter_tensor_coalesced",
+        "reduce_scatter",
+        serve.reduce_scatter_each,
+    )
+
+    @never_compiled
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work:
+        return self.fallback.point_to_point("send", tensors, peer, tag)
+
+    @never_compiled
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work:
+        return self.fallback.point_to_point("recv", tensors, peer, tag)
+
+    @never_compiled
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
+        return self.fallback.choose("recv", tensors[0]).recv_anysource(tensors, tag)
+
+    @never_compiled
+    def barrier(self, opts: Any = None, **short_form: Any) -> dist.Work:
+        """As on NCCL, it holds the host until the current stream is done, on every rank."""
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream(self.ctx.device if self.ctx else None).synchronize()
+        if self.ctx:
+            self.ctx._open_calls().raise_if_failed()
+        on_host = c10d.BarrierOptions()
+        on_host.device = torch.device("cpu")
+        timeout = getattr(opts, "timeout", opts) or short_form.get("timeout")
+        if timeout and timeout.total_seconds() > 0:
+            on_host.timeout = timeout
+        return self.fallback.choose("barrier", None).barrier(on_host)
+
+    def shutdown(self) -> None:
+        with ExitStack() as steps:
+            steps.callback(self.fallback.shutdown)
+            if self.ctx:
+                steps.callback(close_context, self.ctx)
+
+    def abort(self) -> None:
+        if self.ctx:
+            self.ctx.__exit__(RuntimeError)  # This ends the peers' waits.
+        self.fallback.abort()
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, Group, extended_api=True, devices=["cpu", "cuda"])

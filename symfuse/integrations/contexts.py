@@ -1,0 +1,67 @@
+"""Contexts for programs that do not know of symfuse, and what those contexts can take."""
+
+import logging
+import os
+import weakref
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from symfuse.comms.reduction import DTYPES
+from symfuse.runtime.context import Context
+from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
+from symfuse.runtime.layout import MAX_RANKS
+from symfuse.runtime.rendezvous import Rendezvous
+from symfuse.runtime.streams import StreamOrder
+
+REDUCIBLE = frozenset(DTYPES)
+
+_logger = logging.getLogger(__name__)
+_orders: "weakref.WeakValueDictionary[torch.device, StreamOrder]" = weakref.WeakValueDictionary()
+
+
+def host_identity() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def can_share_memory(group: dist.ProcessGroup, device_type: str, timeout: float) -> bool:
+    """Whether the ranks are few enough, on one host, and on one type of device. Collective."""
+    if group.size() > MAX_RANKS:
+        return False
+    with Rendezvous(group, timeout).step("survey") as survey:
+        survey.offer = [host_identity(), device_type]
+    return all(offer == survey.offer for offer in survey.results)
+
+
+def open_context(group: dist.ProcessGroup, device: torch.device, timeout: float) -> Context | None:
+    """A context, or None on every rank if symfuse cannot run on these devices. Collective."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise SymfuseError("a group's first collective cannot be captured: warm up before capture")
+    programs = os.environ.get("SYMFUSE_PROGRAMS")
+    if programs and not programs.isdecimal():
+        raise ValueError(f"SYMFUSE_PROGRAMS must be a number of programs, got {programs!r}")
+    try:
+        ctx = Context(
+            group,
+            heap_size=os.environ.get("SYMFUSE_HEAP_SIZE") or "256MiB",
+            device=device,
+            timeout=timeout,
+            programs=int(programs) if programs else None,
+        )
+    except UnsupportedDeviceError as error:
+        _logger.warning("symfuse leaves this group to its usual backend: %s", error)
+        return None
+    # Each group may fill the GPU with waiting programs. On different streams, two groups could
+    # then starve each other, so all of them keep one order.
+    calls = ctx._open_calls()
+    calls.streams = _orders.setdefault(ctx.device, calls.streams)
+    return ctx
+
+
+def close_context(ctx: Context) -> None:
+    """Like `ctx.close`, but it soon stops waiting: a peer need not destroy its group at all."""
+    calls = ctx._calls
+    ctx._close(quietly=True)
+    if calls and not calls.reported:
+        calls.raise_if_failed()
