@@ -39,7 +39,8 @@ def test_an_installed_copy_runs_the_main_job(request, tmp_path, source):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     output_of(*install, "--no-index", "--target", site, request.getfixturevalue(source))
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "symfuse"}
+    installed = {path.name.split("-")[0] for path in site.iterdir()} - {"__pycache__"}
+    assert installed == {"bin", "symfuse", "_symfuse_plugins.py"}
     assert (site / "symfuse" / "py.typed").exists()
 
     job = tmp_path / "job.py"

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from symfuse.bench import plot, table
 from symfuse.bench.formats import FORMATS
-from symfuse.bench.options import COLLECTIVES, OPERATIONS, PEERS, TUNABLE, Options
+from symfuse.bench.options import COLLECTIVES, DECODE_STEP, OPERATIONS, PEERS, TUNABLE, Options
 from symfuse.bench.report import Report
 from symfuse.fused.moe.routing import MAX_EXPERTS, MAX_TOP_K
 from symfuse.fused.moe.weights import WEIGHT_FORMATS
@@ -30,12 +30,11 @@ _FLOATS = ("bfloat16", "float16", "float32")
 _DTYPES = (*_FLOATS, "float64", "int8", "uint8", "int32", "int64")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _MAX_HIDDEN = 32768
+_NAMES = ", ".join([*OPERATIONS, DECODE_STEP])
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "operations", nargs="*", type=_operation, metavar="OP", help=", ".join(OPERATIONS)
-    )
+    parser.add_argument("operations", nargs="*", type=_operation, metavar="OP", help=_NAMES)
     _add_common_arguments(parser)
 
     add = parser.add_argument_group("shared-expert, dispatch-combine and moe").add_argument
@@ -52,6 +51,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("contenders").add_argument
     add("--algorithm", choices=(*ALGORITHMS, "all"), help="force one, or time each of them too")
+    add("--backend", action="store_true", help="call symfuse through torch.distributed")
     add("--peers", type=_peers, metavar="A,B", help=f"none, or some of {', '.join(PEERS)}")
 
     add = parser.add_argument_group("method, with nccl-tests' flags").add_argument
@@ -101,7 +101,7 @@ def bench(args: argparse.Namespace) -> int:
     if args.plot and (problem := plot.problem(args.plot)):
         _refuse(problem)
     if bool(args.load) == bool(args.operations):
-        _refuse(f"name operations ({', '.join(OPERATIONS)}), or else reports after --load")
+        _refuse(f"name operations ({_NAMES}), or else reports after --load")
     return _show(args.load, args.plot) if args.load else _start(_options(args), args)
 
 
@@ -128,6 +128,8 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
         _refuse(f"--intermediate is at most {_MAX_HIDDEN}, not {inner}")
     if options.top_k > MAX_TOP_K or (options.experts or 0) > MAX_EXPERTS:
         _refuse(f"--top-k is at most {MAX_TOP_K}, and --experts at most {MAX_EXPERTS}")
+    if options.algorithm and (options.backend or DECODE_STEP in options.operations):
+        _refuse("the backend chooses its own algorithms: leave out --algorithm")
     if options.weights and "moe" in options.operations:
         _refuse("moe is compared with plain weights: --weights is for shared-expert")
     if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
@@ -175,10 +177,10 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _operation(text: str) -> str:
-    for name, function in OPERATIONS.items():
+    for name, function in (OPERATIONS | {DECODE_STEP: "decode_step"}).items():
         if text.replace("-", "_") in (name.replace("-", "_"), function):
             return name
-    raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(OPERATIONS)}")
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of {_NAMES}")
 
 
 def _peers(text: str) -> list[str]:

@@ -1,16 +1,19 @@
 """Who takes part in a run, and what they share."""
 
 import contextlib
+import datetime
 import functools
 import importlib.metadata
 import os
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
 import symfuse
+from symfuse.bench.backend import Backend
 from symfuse.bench.contender import Contender, Ours
-from symfuse.bench.options import PEERS, Options
+from symfuse.bench.options import DECODE_STEP, PEERS, Options
 from symfuse.bench.peers import flashinfer, nccl, symmetric
 from symfuse.bench.peers.distributed import Distributed
 from symfuse.bench.peers.pytorch import PyTorch
@@ -48,6 +51,10 @@ class Lineup:
             for algorithm in algorithms:
                 name = "/".join(filter(None, ["symfuse", placement, algorithm]))
                 entries[name] = functools.partial(self._ours, placement, algorithm)
+        if options.backend or DECODE_STEP in options.operations:
+            entries = {"symfuse/backend": functools.partial(self._backend, fusion=False)}
+        if DECODE_STEP in options.operations:
+            entries["symfuse/fusion"] = functools.partial(self._backend, fusion=True)
 
         peers = {
             "pytorch": lambda: PyTorch(self._ordinary),
@@ -66,6 +73,9 @@ class Lineup:
 
     def _ours(self, placement: str, algorithm: str | None) -> Contender:
         return Ours(self._ctx, self._heap if placement == "heap" else self._ordinary, algorithm)
+
+    def _backend(self, fusion: bool) -> Contender:
+        return Backend(self._team, self._group, self._ordinary, fusion)
 
     def _gloo(self) -> Contender:
         if self._team.on_gpu:
@@ -93,6 +103,13 @@ class Lineup:
         ctx = symfuse.Context(heap_size=heap_size, device=self._team.device, timeout=timeout)
         self._cleanup.callback(ctx.close)
         return ctx
+
+    @functools.cached_property
+    def _group(self) -> dist.ProcessGroup:
+        timeout = datetime.timedelta(seconds=self._options.timeout / 2)
+        group = dist.new_group(backend="symfuse", timeout=timeout)
+        self._cleanup.callback(dist.destroy_process_group, group)
+        return group
 
     @functools.cached_property
     def _heap(self) -> torch.Tensor:

@@ -18,6 +18,7 @@ FUSIONS = {
 TUNABLE = FUSIONS | COLLECTIVES
 OPERATIONS = TUNABLE | {name: name for name in ("barrier", "quantize", "dequantize")}
 OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
+DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed
 
 # In the order they run: those most likely to hang come last.
 PEERS = ("pytorch", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
@@ -45,6 +46,7 @@ class Options:
     weights: str | None = None
 
     algorithm: str | None = None
+    backend: bool = False
     peers: list[str] | None = None
 
     calls: int | None = None

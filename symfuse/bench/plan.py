@@ -6,9 +6,10 @@ import torch
 
 from symfuse.bench.case import Case
 from symfuse.bench.collectives import Barrier, Collective
+from symfuse.bench.decode import DecodeStep
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
-from symfuse.bench.options import COLLECTIVES, Options
+from symfuse.bench.options import COLLECTIVES, DECODE_STEP, Options
 from symfuse.bench.routing import DispatchCombine, Layer
 from symfuse.bench.team import Team
 
@@ -21,6 +22,7 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "shared-expert": SharedExpert,
     "dispatch-combine": DispatchCombine,
     "moe": Layer,
+    DECODE_STEP: DecodeStep,
 }
 
 
@@ -53,6 +55,8 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
     most = 8192 if on_gpu else 8  # the interpreter takes seconds over more
     if options.tuning:
         return _geometric(1, most, options.factor)
+    if operation == DECODE_STEP:
+        return [1, 8] if on_gpu else [1]
     if operation == "shared-expert" and on_gpu:
         return [16, 128, 1024]
     if operation in ("dispatch-combine", "moe"):

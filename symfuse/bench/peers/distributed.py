@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
+from symfuse.bench.decode import DecodeStep
 from symfuse.bench.fusions import Norm, Rowwise
 from symfuse.bench.peers.local import local_step
 from symfuse.bench.peers.routing import by_all_gather, by_all_to_all
@@ -33,6 +34,9 @@ class Distributed(Contender):
             raise UnavailableError("it has no such operation")
         if isinstance(case, DispatchCombine):
             return self._routings(case)
+        if isinstance(case, DecodeStep):
+            torch.compiler.reset()  # past a few shapes, Dynamo would fall back to eager code
+            return {name: case.compiled(group, {}) for name, group in self._groups.items()}
         bind: Any = self._collective
         if isinstance(case, Rowwise):
             if not (case.sharded or isinstance(case, Norm)):

@@ -26,7 +26,7 @@ _FINISHED = Work([])
 
 
 def _waited(argument: Any) -> Any:
-    """With plain tensors in place of functional collectives' results, which only some ranks have."""
+    """With plain tensors for functional collectives' results, which not all ranks may have."""
     if isinstance(argument, list):
         return [_waited(item) for item in argument]
     return argument.trigger_wait() if hasattr(type(argument), "trigger_wait") else argument

@@ -1,0 +1,81 @@
+"""One of three ranks that run the collective cases of PyTorch's `distributed_test.py`.
+
+The suite starts new processes for each case. Here each case gets only a new default group.
+"""
+
+import datetime
+import json
+import os
+import re
+import sys
+import traceback
+import unittest
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import symfuse
+from symfuse.integrations.backend.group import Group
+
+RANK, WORLD_SIZE, FOLDER = int(os.environ["RANK"]), 3, Path(sys.argv[1])
+COLLECTIVES = re.compile(
+    "test_(all_gather|all_reduce|all_to_all|barrier|batch_isend|broadcast|coalescing|destroy|gather"
+    "|get_(backend|rank)|irecv|isend|new_subgroups|reduce|scatter|send_recv|sparse_all_reduce)"
+)
+
+
+def load_suite():
+    # Its cases choose by the backend's name as they load. Gloo's name enables the most on the CPU.
+    os.environ.update(BACKEND="gloo", WORLD_SIZE=str(WORLD_SIZE), TEMP_DIR=str(FOLDER))
+    from torch.testing._internal.common_distributed import DistTestCases
+    from torch.testing._internal.distributed import distributed_test as suite
+
+    suite.BACKEND = "symfuse"
+    for backends in DistTestCases.backend_feature.values():
+        if "gloo" in backends:
+            backends.add("symfuse")
+    return suite
+
+
+def run_case(suite, name):
+    from torch.testing._internal.common_distributed import TEST_SKIPS
+    from torch.testing._internal.common_utils import TestCase
+
+    class Case(suite.DistributedTest._DistTestBase, TestCase):
+        rank, world_size = RANK, WORLD_SIZE
+        init_method = (FOLDER / name).as_uri()
+
+    if getattr(getattr(Case, name), "__unittest_skip__", False):
+        return "skipped", getattr(Case, name).__unittest_skip_why__
+    timeout = datetime.timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, 60))
+    dist.init_process_group("symfuse", Case.init_method, timeout, WORLD_SIZE, RANK)
+    torch.manual_seed(0)
+    Case(name)._barrier(timeout=300)
+    try:
+        getattr(Case(name), name)()
+        groups = [g for g in dist.distributed_c10d._world.pg_map if isinstance(g, Group)]
+        paths = {p for g in groups for op in symfuse.group_stats(g).values() for p in op["paths"]}
+        return "passed", "kernels" if paths - {"gloo"} else ""
+    except unittest.SkipTest as skip:
+        return "skipped", str(skip)
+    except SystemExit as exit:
+        return "skipped", next(s.message for s in TEST_SKIPS.values() if s.exit_code == exit.code)
+    except Exception:
+        return "failed", traceback.format_exc()
+    finally:
+        suite.Barrier.barrier_id = 1000 * (suite.Barrier.barrier_id // 1000 + 1)
+        Case(name)._barrier(wait_for=WORLD_SIZE, timeout=300)
+        dist.destroy_process_group()
+
+
+def main():
+    suite, outcomes = load_suite(), {}
+    (FOLDER / "barrier").mkdir(exist_ok=True)
+    for name in filter(COLLECTIVES.match, dir(suite.DistributedTest._DistTestBase)):
+        outcomes[name] = run_case(suite, name)
+        (FOLDER / f"{RANK}.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""One of two ranks of vLLM's distributed layer and compiler, with the plugin on."""
+
+import os
+import pickle
+import sys
+
+import torch
+from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.platforms import current_platform
+
+from tests import reference
+from tests.tensors import assert_same_bits, random
+
+RANK, HIDDEN = int(os.environ["RANK"]), 128
+
+
+def calls(ctx):
+    return {operation: entry["calls"] for operation, entry in ctx.stats().items()}
+
+
+def check_collectives(group, ctx):
+    xs = [random((4, 6, 2), seed=rank) for rank in range(2)]
+    x, total = xs[RANK].clone(), reference.reduce(xs)
+    assert_same_bits(group.all_reduce(x), total)
+    assert_same_bits(x, xs[RANK])
+    for dim in (0, 1, -1):
+        assert_same_bits(group.all_gather(x, dim), torch.cat(xs, dim))
+        assert_same_bits(group.reduce_scatter(x, dim), total.chunk(2, dim)[RANK])
+
+    sizes = [3, 1]
+    shard, gathered = total.split(sizes)[RANK], torch.cat([xs[0][:3], xs[1][:1]])
+    assert_same_bits(group.all_gatherv(x[: sizes[RANK]], sizes=sizes), gathered)
+    assert_same_bits(group.all_gatherv([x[: sizes[RANK]]], sizes=sizes)[0], gathered)
+    assert_same_bits(group.reduce_scatterv(x, 0, sizes), shard)
+    out = torch.empty_like(shard)
+    group.reduce_scatterv_into_output(x, out, 0, sizes)
+    assert_same_bits(out, shard)
+
+    assert group.all_reduce(torch.tensor([RANK == 0])).item()  # The kernels reduce no bools.
+    assert calls(ctx) == {"all_reduce": 1, "all_gather": 5, "reduce_scatter": 5}
+
+
+def layers(config):
+    from vllm.compilation.decorators import support_torch_compile
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+    from vllm.model_executor.layers.linear import RowParallelLinear
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+    from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+
+    @support_torch_compile
+    class Layers(torch.nn.Module):
+        def __init__(self, *, vllm_config, prefix=""):
+            super().__init__()
+            self.linear = RowParallelLinear(HIDDEN, HIDDEN, bias=False, return_bias=False)
+            self.norm, self.gemma = RMSNorm(HIDDEN), GemmaRMSNorm(HIDDEN)
+            self.per_token = QuantFP8(False, GroupShape.PER_TOKEN)
+            self.per_group = QuantFP8(False, GroupShape(1, 128), use_ue8m0=False)
+            self.static = QuantFP8(True, GroupShape.PER_TENSOR)
+            self.register_buffer("scale", torch.tensor([0.02], dtype=torch.float32))
+
+        def forward(self, x: torch.Tensor, residual: torch.Tensor):
+            plain = self.norm(self.linear(x))
+            y, residual = self.norm(self.linear(2 * x), residual)
+            per_token = self.per_token(y)
+            y, residual = self.gemma(self.linear(3 * x), residual)
+            static = self.static(y, self.scale)
+            y, _ = self.norm(self.linear(4 * x), residual.clone())
+            return plain, residual, *per_token, *static, *self.per_group(y)
+
+    model = Layers(vllm_config=config)
+    for seed, parameter in enumerate(model.parameters()):
+        generator = torch.Generator().manual_seed(seed + 10 * RANK * (parameter.dim() == 2))
+        parameter.data = torch.randn(parameter.shape, generator=generator) / 8
+    model.linear.quant_method.process_weights_after_loading(model.linear)
+    return model
+
+
+def check_layers(config, ctx):
+    from vllm.forward_context import set_forward_context
+
+    model = layers(config)
+    for rows in (5, 3):
+        x, residual = random((rows, HIDDEN // 2), torch.float32, RANK), torch.ones(rows, HIDDEN)
+        before = calls(ctx)
+        expected = model.forward(x, residual.clone())
+        with set_forward_context(None, config):
+            results = model(x, residual.clone())
+        fused = before.get("all_reduce_rmsnorm", 0) + 4
+        assert calls(ctx) == before | {
+            "all_reduce": before["all_reduce"] + 4,
+            "all_reduce_rmsnorm": fused,
+        }, calls(ctx)
+        for actual, wanted in zip(results, expected, strict=True):
+            step = {"rtol": 2**-3, "atol": 2**-9} if actual.itemsize == 1 else {}
+            torch.testing.assert_close(actual.float(), wanted.float(), **step)
+
+
+def formats_in(graph):
+    op = torch.ops.symfuse.all_reduce_rmsnorm.default
+    FORMATS.extend(node.args[7] for node in graph.nodes if node.target is op)
+
+
+FORMATS = []
+
+
+@torch.no_grad()
+def main():
+    from vllm.compilation.passes.inductor_pass import CallableInductorPass
+
+    assert type(current_platform).__module__ == "symfuse.integrations.vllm.platform"
+    plain = VllmConfig()
+    assert plain.compilation_config.pass_config.fuse_allreduce_rms is False
+    assert pickle.loads(pickle.dumps(plain)).compute_hash() == plain.compute_hash()
+    assert str(plain.compilation_config)
+
+    config = VllmConfig(
+        compilation_config=CompilationConfig(
+            mode=CompilationMode.VLLM_COMPILE,
+            backend="inductor",
+            custom_ops=["none"],
+            compile_sizes=[],
+            inductor_compile_config={
+                "post_grad_custom_post_pass": CallableInductorPass(formats_in)
+            },
+        )
+    )
+    # As on a GPU. The CPU platform has turned both off.
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    config.compilation_config.ir_enable_torch_wrap = True
+    if not hasattr(torch.ops._C, "rotary_embedding"):
+        # vLLM's last pass looks this op up, and its library does not load without a GPU.
+        torch.library.define("_C::rotary_embedding", "() -> ()")
+    with set_current_vllm_config(config):
+        store = f"file://{sys.argv[1]}/store"
+        parallel_state.init_distributed_environment(2, RANK, store, RANK, "gloo")
+        parallel_state.initialize_model_parallel(2)
+        group = parallel_state.get_tp_group()
+        ctx = group.device_communicator.ctx
+        check_collectives(group, ctx)
+        check_layers(config, ctx)
+        assert FORMATS == [None, "fp8_per_token", "fp8_static", "fp8_per_group"], FORMATS
+        parallel_state.destroy_model_parallel()
+        parallel_state.destroy_distributed_environment()
+    assert "closed" in repr(ctx)
+    print("all checks passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Shared experts under data parallelism."""
+
+import enum
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from symfuse.comms.arguments import check_tensor, dense
+from symfuse.fused.moe.experts import BLOCK, BYTE_ELEMENTS, Experts
+from symfuse.fused.moe.mlp import check_experts, run_shared
+from symfuse.fused.moe.shared import _row_scales
+from symfuse.fused.rows import FLOATS
+from symfuse.runtime.sizes import ceil_div, shard_range
+
+
+class QuantType(enum.IntEnum):
+    No = 0
+    per_Tensor = 1  # noqa: N815
+    per_Token = 2  # noqa: N815
+    per_1x32 = 3
+    per_1x128 = 4
+    per_128x128 = 5
+
+
+class ActivationType(enum.IntEnum):
+    Silu = 0
+    Gelu = 1
+
+
+def get_dp_shared_expert_token_range(token_num: int, dp_size: int, rank: int) -> tuple[int, int]:
+    return shard_range(token_num, dp_size, rank)
+
+
+def _unshuffled(name: str, weight: Tensor) -> Tensor:
+    """AITER's shuffle stores tiles of 16 rows by 16 bytes, one after another."""
+    count, rows, width = weight.shape
+    run = 16 // weight.itemsize
+    if rows % 16 or width % run:
+        raise ValueError(f"{name} is shuffled, but has no whole tiles: {list(weight.shape)}")
+    tiles = weight.reshape(count, rows // 16, width // run, 16, run)
+    return tiles.transpose(2, 3).reshape(weight.shape)
+
+
+def _scale_shape(weight: Tensor, quant_type: QuantType) -> Sequence[int]:
+    count, rows, width = weight.shape
+    shapes = {
+        QuantType.per_Tensor: (count,),
+        QuantType.per_Token: (count, rows, 1),
+        QuantType.per_1x32: (count, rows, ceil_div(2 * width, 32)),
+    }
+    return shapes.get(quant_type, (count, ceil_div(rows, BLOCK), ceil_div(width, BLOCK)))
+
+
+def _layer(
+    name: str, weight: Tensor, scale: Tensor | None, quant_type: QuantType
+) -> tuple[Tensor, Tensor | None]:
+    """A weight and its scale as `Experts` takes them."""
+    check_tensor(name, weight, None)
+    shuffled, is_fp4 = getattr(weight, "is_shuffled", False), quant_type == QuantType.per_1x32
+    if weight.dtype == torch.float4_e2m1fn_x2:
+        weight = weight.view(torch.uint8)
+    dtypes = FLOATS if quant_type == QuantType.No else [torch.uint8] if is_fp4 else [*BYTE_ELEMENTS]
+    if weight.dim() != 3 or weight.dtype not in dtypes:
+        raise ValueError(
+            f"with QuantType.{quant_type.name}, {name} must be [E, N, K] of "
+            f"{' or '.join(map(str, dtypes))}, got {list(weight.shape)} of {weight.dtype}"
+        )
+    if shuffled and is_fp4:
+        raise ValueError(f"{name} is shuffled fp4, whose scales may be too: pass both unshuffled")
+    if scale is not None and quant_type != QuantType.No:
+        shape = _scale_shape(weight, quant_type)
+        if scale.numel() != math.prod(shape):
+            raise ValueError(
+                f"with QuantType.{quant_type.name}, {name}_scale must be {list(shape)}, "
+                f"got {list(scale.shape)}"
+            )
+        scale = scale.reshape(shape)
+    return _unshuffled(name, weight) if shuffled else weight, scale
+
+
+def fused_moe_dp_share_expert(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    expert_mask: Tensor | None = None,
+    activation: ActivationType = ActivationType.Silu,
+    quant_type: QuantType = QuantType.No,
+    doweight_stage1: bool = False,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    block_size_M: int | None = None,
+    num_local_tokens: Tensor | None = None,
+    moe_sorting_dispatch_policy: int = 0,
+    dtype: torch.dtype | None = None,
+    dp_size: int = 1,
+    dp_rank: int = 0,
+    moe_buf: Tensor | None = None,
+) -> Tensor:
+    """Add all experts' outputs for this rank's tokens into those rows of `moe_buf`, or of zeros.
+
+    `a1_scale` and `a2_scale` are smoothing factors. If `hidden_states` is quantised already,
+    `a1_scale` holds its scales instead.
+    """
+    x, quant_type = hidden_states, QuantType(int(quant_type))
+    for name, given in (("expert_mask", expert_mask), ("num_local_tokens", num_local_tokens)):
+        if given is not None:
+            raise ValueError(f"{name} is not supported: all experts run on all tokens")
+    check_tensor("hidden_states", x, None, dtypes=(*FLOATS, *BYTE_ELEMENTS))
+    x_scales, smooth = (None, a1_scale) if x.dtype in FLOATS else (a1_scale, None)
+    for name, factors in (("a1_scale", smooth), ("a2_scale", a2_scale)):
+        if factors is not None and factors.dim() != 3:
+            raise ValueError(
+                f"{name} must be smoothing factors [E, 1, width], got {list(factors.shape)}: "
+                "activations are quantised dynamically, and take no static scale"
+            )
+    w1, w1_scale = _layer("w1", w1, w1_scale, quant_type)
+    w2, w2_scale = _layer("w2", w2, w2_scale, quant_type)
+    experts = Experts(
+        w1,
+        w2,
+        w1_scale=w1_scale,
+        w2_scale=w2_scale,
+        activation=ActivationType(int(activation)).name.lower(),
+        w1_smooth=smooth,
+        w2_smooth=a2_scale,
+    )
+    if x.dim() != 2 or x.shape[1] != experts.hidden:
+        raise ValueError(f"hidden_states must be [M, {experts.hidden}], got {list(x.shape)}")
+    dtype = dtype or (x if moe_buf is None else moe_buf).dtype
+    if dtype not in FLOATS:
+        raise TypeError(f"the result's dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
+    check_experts("w1", experts, x.device, dtype)
+    out = torch.zeros(x.shape, dtype=dtype, device=x.device) if moe_buf is None else moe_buf
+    check_tensor("moe_buf", out, x.device, dtypes=[dtype], shape=x.shape)
+
+    own = slice(*shard_range(len(x), dp_size, dp_rank))
+    scales, rows = _row_scales(x, x_scales), dense(out[own])
+    run_shared(
+        x[own], experts, rows, x_scales=scales if scales is None else scales[own], accumulate=True
+    )
+    out[own].detach().copy_(rows)  # A copy onto itself launches nothing.
+    return out

@@ -1,0 +1,1 @@
+"""The vLLM plugin, which `SYMFUSE_VLLM=1` turns on."""

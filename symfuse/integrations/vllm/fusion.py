@@ -1,0 +1,71 @@
+"""The fusion pass, for vLLM's own all-reduce and norm ops."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Graph, Node
+from vllm.compilation.passes import inductor_pass
+
+from symfuse.integrations.inductor import FusionPass
+from symfuse.integrations.inductor.graphs import is_op, value
+from symfuse.integrations.inductor.patterns import Norm
+from symfuse.integrations.inductor.rewrite import Site, Sum
+from symfuse.integrations.serving import can_reduce
+from symfuse.runtime.context import by_name
+
+PREFIX = "vllm "
+"""Before the name of one of vLLM's groups, it names that group's context."""
+
+
+def _arguments(node: Any, namespace: str, name: str) -> dict[str, Any]:
+    """By their names, if `node` calls that op. The op itself may not be defined yet."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or schema.name != f"{namespace}::{name}" or schema.overload_name:
+        return {}
+    return dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs
+
+
+def _norm_of(output: Node, op: Node, arguments: dict[str, Any]) -> Norm | None:
+    if arguments.get("weight") is None or arguments.get("variance_size") is not None:
+        return None
+    return Norm(output, arguments["x"], arguments["weight"], arguments["epsilon"], (op,))
+
+
+class VllmFusionPass(FusionPass, inductor_pass.InductorPass):  # type: ignore[misc]
+    """vLLM has room for one pass of a user's, so this one runs that after itself."""
+
+    def __init__(self, users_pass: Any = None) -> None:
+        self._users_pass = users_pass
+
+    def __call__(self, graph: Graph) -> None:
+        super().__call__(graph)
+        users, context = self._users_pass, inductor_pass._pass_context  # None in some modes.
+        if users and (context is None or users.is_applicable_for_range(context.compile_range)):
+            users(graph)
+
+    def uuid(self) -> str:
+        served = sorted(name for name in by_name if name.startswith(PREFIX))
+        users = self._users_pass and self._users_pass.uuid()
+        return self.hash_dict({"sources": super().uuid(), "groups": served, "then": users})
+
+    def _sum(self, node: Node) -> Sum | None:
+        if arguments := _arguments(node, "vllm", "all_reduce"):
+            x, name = arguments["tensor"], PREFIX + arguments["group_name"]
+            if name in by_name and can_reduce(by_name[name], value(x)):
+                return Sum(x, name, [node])
+        return None
+
+    def _norm(self, node: Node) -> Norm | None:
+        return _norm_of(node, node, _arguments(node, "vllm_ir", "rms_norm")) or super()._norm(node)
+
+    def _sites(self, node: Node) -> Iterator[Site]:
+        arguments = _arguments(node, "vllm_ir", "fused_add_rms_norm")
+        if not arguments:
+            yield from super()._sites(node)
+            return
+        results = {user.args[1]: user for user in node.users if is_op(user, operator.getitem)}
+        if len(results) == len(node.users) and 0 in results:
+            if norm := _norm_of(results[0], node, arguments):
+                summand, residual = arguments["x"], arguments["x_residual"]
+                yield from self._with_residual(summand, residual, results.get(1), [], norm)

@@ -1,0 +1,32 @@
+"""The platform class, through which vLLM finds the communicator and the pass."""
+
+from typing import Any
+
+from symfuse.integrations.vllm.builtin import BuiltinPlatform
+
+_PASS_KEY = "post_grad_custom_post_pass"
+
+
+class Platform(BuiltinPlatform):  # type: ignore[misc]
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "symfuse.integrations.vllm.communicator.Communicator"
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return True  # The pass looks for those ops.
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        # Much of vLLM cannot be imported until it has found its platform.
+        from symfuse.integrations.vllm.fusion import VllmFusionPass
+
+        super().apply_config_platform_defaults(vllm_config)
+        compilation = vllm_config.compilation_config
+        # vLLM's own fusion bypasses the communicator. It stays on if the user has asked for it.
+        if compilation.pass_config.fuse_allreduce_rms is None:
+            compilation.pass_config.fuse_allreduce_rms = False
+        # There it also becomes part of the key of vLLM's compile cache.
+        users_pass = compilation.inductor_compile_config.get(_PASS_KEY)
+        if not isinstance(users_pass, VllmFusionPass):
+            compilation.inductor_compile_config[_PASS_KEY] = VllmFusionPass(users_pass)
