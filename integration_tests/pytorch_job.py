@@ -1,4 +1,4 @@
-"""One of three ranks that run the collective cases of PyTorch's `distributed_test.py`.
+"""One of four ranks that run the collective cases of PyTorch's `distributed_test.py`.
 
 The suite starts new processes for each case. Here each case gets only a new default group.
 """
@@ -18,7 +18,7 @@ import torch.distributed as dist
 import symfuse
 from symfuse.integrations.backend.group import Group
 
-RANK, WORLD_SIZE, FOLDER = int(os.environ["RANK"]), 3, Path(sys.argv[1])
+RANK, WORLD_SIZE, FOLDER = int(os.environ["RANK"]), 4, Path(sys.argv[1])
 COLLECTIVES = re.compile(
     "test_(all_gather|all_reduce|all_to_all|barrier|batch_isend|broadcast|coalescing|destroy|gather"
     "|get_(backend|rank)|irecv|isend|new_subgroups|reduce|scatter|send_recv|sparse_all_reduce)"
@@ -32,6 +32,7 @@ def load_suite():
     from torch.testing._internal.distributed import distributed_test as suite
 
     suite.BACKEND = "symfuse"
+    os.environ["BACKEND"] = "mpi"  # With any other, its subgroup cases ask for eight ranks.
     for backends in DistTestCases.backend_feature.values():
         if "gloo" in backends:
             backends.add("symfuse")
@@ -46,8 +47,10 @@ def run_case(suite, name):
         rank, world_size = RANK, WORLD_SIZE
         init_method = (FOLDER / name).as_uri()
 
-    if getattr(getattr(Case, name), "__unittest_skip__", False):
-        return "skipped", getattr(Case, name).__unittest_skip_why__
+    reason = getattr(getattr(Case, name), "__unittest_skip_why__", None)
+    if reason and not reason.startswith("Only MPI supports"):  # This backend has those too.
+        return "skipped", reason
+    dist.set_debug_level(dist.DebugLevel.OFF)  # A case before may have left it on.
     timeout = datetime.timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, 60))
     dist.init_process_group("symfuse", Case.init_method, timeout, WORLD_SIZE, RANK)
     torch.manual_seed(0)
@@ -71,7 +74,8 @@ def run_case(suite, name):
 
 def main():
     suite, outcomes = load_suite(), {}
-    (FOLDER / "barrier").mkdir(exist_ok=True)
+    for folder in ("barrier", "test_dir"):
+        (FOLDER / folder).mkdir(exist_ok=True)
     for name in filter(COLLECTIVES.match, dir(suite.DistributedTest._DistTestBase)):
         outcomes[name] = run_case(suite, name)
         (FOLDER / f"{RANK}.json").write_text(json.dumps(outcomes))

@@ -124,7 +124,7 @@ def main():
     load_plugins()
     from sglang.srt.distributed import parallel_state
     from sglang.srt.plugins.hook_registry import HookRegistry
-    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
     from sglang.srt.server_args import ServerArgs
 
     publish(
@@ -136,7 +136,7 @@ def main():
     parallel_state.init_distributed_environment(2, RANK, store, RANK, "gloo")
     parallel_state.initialize_model_parallel()
     assert HookRegistry._patched == set(HookRegistry._hooks)  # SGLang only logs a hook that fails.
-    group = parallel_state.get_tp_group()
+    group = get_parallel().tp_group
     ctx = group.symfuse_context
     check_collectives(group, ctx)
     check_norms(group, ctx)

@@ -1,6 +1,7 @@
 """The torch.distributed backend: each collective, what is handed over, and a group's life."""
 
 import datetime
+import os
 import time
 import warnings
 from unittest import mock
@@ -262,3 +263,18 @@ def test_streams_graphs_and_fallbacks_on_a_gpu(ctx):
         dist.all_reduce(factors, dist.ReduceOp.PRODUCT, group)
         assert on_host.item() == 2 and factors.tolist() == [9, 9]
         assert calls(group) == ({"all_reduce": 6}, {"all_reduce": 2})
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_a_large_exchange_goes_through_nccl(ctx):
+    if ctx._ranks_per_gpu > 1 and not os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"):
+        pytest.skip("NCCL refuses ranks that share a GPU")
+    with symfuse_group(ctx) as group:
+        sent, peer = torch.full((1 << 24,), 1.0 + ctx.rank, device=ctx.device), 1 - ctx.rank
+        got = torch.zeros_like(sent)
+        sending = dist.P2POp(dist.isend, sent, peer, group)
+        for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, got, peer, group)]):
+            work.wait()
+        assert (got == 1 + peer).all()
+        assert symfuse.group_stats(group)["send"]["paths"] == {"nccl": 1}

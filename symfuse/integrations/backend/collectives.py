@@ -20,12 +20,16 @@ from symfuse.runtime.context import Context, start_call
 
 Tensors = list[Tensor]
 
-_OPS = {int(getattr(dist.ReduceOp, op.upper())): op for op in ("sum", "avg", "min", "max")}
+# A `ReduceOp` hashes to its type's number, which is quicker to get than the type.
+_OPS = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, op.upper()))): op
+    for op in ("sum", "avg", "min", "max")
+}
 
 
 def op_of(options: Any) -> Any:
     """symfuse's name for the reduction, or None."""
-    return _OPS.get(int(options.reduceOp.op))
+    return _OPS.get(hash(options.reduceOp))
 
 
 def _require(ctx: Context, operation: str, holds: bool, problem: str) -> None:

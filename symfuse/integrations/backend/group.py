@@ -176,7 +176,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return self.fallback.choose("recv", tensors[0]).recv_anysource(tensors, tag)
 
     @never_compiled
-    def barrier(self, opts: Any = None, **short_form: Any) -> dist.Work:
+    def barrier(self, opts: Any = None, timeout: Any = None) -> dist.Work:  # type: ignore[override]
         """As on NCCL, it holds the host until the current stream is done, on every rank."""
         if torch.cuda.is_initialized():
             torch.cuda.current_stream(self.ctx.device if self.ctx else None).synchronize()
@@ -184,7 +184,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self.ctx._open_calls().raise_if_failed()
         on_host = c10d.BarrierOptions()
         on_host.device = torch.device("cpu")
-        timeout = getattr(opts, "timeout", opts) or short_form.get("timeout")
+        timeout = getattr(opts, "timeout", opts) or timeout
         if timeout and timeout.total_seconds() > 0:
             on_host.timeout = timeout
         return self.fallback.choose("barrier", None).barrier(on_host)

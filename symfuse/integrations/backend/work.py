@@ -1,6 +1,7 @@
 """What a collective returns. Its kernel is already on the stream that was current."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,7 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         self.wait()  # A future passes on the stream that is current when it gets its value.
-        devices = list({x.device for x in self._outputs if x.is_cuda})
+        devices: list[Any] = list({x.device for x in self._outputs if x.is_cuda})
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future(devices=devices)
         future.set_result(self._outputs)
         return future

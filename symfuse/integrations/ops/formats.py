@@ -12,7 +12,11 @@ from symfuse.fused.rows import planes_of, rows_of
 from symfuse.integrations.ops.library import deliver
 from symfuse.runtime.arch import arch_of
 
-_FNUZ, _OCP = torch.float8_e4m3fnuz, torch.float8_e4m3fn
+_FLAGS: dict[str, dict[str, Any]] = {
+    "ue8m0": {"ue8m0": True},
+    "e4m3fn": {"dtype": torch.float8_e4m3fn},
+    "e4m3fnuz": {"dtype": torch.float8_e4m3fnuz},
+}
 
 
 def encode(quant: QuantLike | None) -> tuple[str | None, Tensor | None, float | None]:
@@ -23,7 +27,7 @@ def encode(quant: QuantLike | None) -> tuple[str | None, Tensor | None, float | 
     if quant.ue8m0:
         words.append("ue8m0")
     if quant.dtype is not None:
-        words.append("e4m3fnuz" if quant.dtype == _FNUZ else "e4m3fn")
+        words.append("e4m3fnuz" if quant.dtype == torch.float8_e4m3fnuz else "e4m3fn")
     if isinstance(quant.scale, Tensor):
         return " ".join(words), quant.scale.detach(), None
     return " ".join(words), None, quant.scale
@@ -37,8 +41,7 @@ def decode(quant: str | None, scale: Tensor | None, fixed_scale: float | None) -
     name, *words = quant.split()
     options: dict[str, Any] = {}
     for word in words:
-        flags = {"ue8m0": {"ue8m0": True}, "e4m3fn": {"dtype": _OCP}, "e4m3fnuz": {"dtype": _FNUZ}}
-        options |= flags.get(word, {"layout": word})
+        options |= _FLAGS.get(word, {"layout": word})
     return Quant(name, given, **options)
 
 
