@@ -5,6 +5,7 @@ import torch
 
 MARKERS = [
     "gpu: needs a GPU, and is skipped on the CPU",
+    "inductor: on the CPU it builds C++, and is skipped without --inductor",
     "ranks(*sizes): the world sizes that the test runs at",
     "kills_rank(rank): that rank's process is expected to die; skipped under MPS",
 ]
@@ -31,15 +32,8 @@ def pytest_addoption(parser):
     group.addoption(
         "--inductor",
         action="store_true",
-        help="on the CPU too, let Inductor generate the code of torch.compile's tests",
+        help="run the tests of Inductor's generated code on the CPU too",
     )
-
-
-@pytest.fixture
-def compiler(pytestconfig):
-    """On the CPU, Inductor builds C++ for a minute. scripts/test-integrations runs that too."""
-    on_gpu = pytestconfig.getoption("device") == "cuda"
-    return "inductor" if on_gpu or pytestconfig.getoption("inductor") else "aot_eager"
 
 
 def pytest_configure(config):
@@ -50,3 +44,6 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and item.config.getoption("device") == "cpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("inductor") and item.config.getoption("device") == "cpu":
+        if not item.config.getoption("inductor"):
+            pytest.skip("scripts/test-integrations runs it")

@@ -12,6 +12,15 @@ import symfuse
 
 TIMEOUT = datetime.timedelta(seconds=60)
 
+# Every rank compiles, so the quick run has one rank and stops before Inductor generates code.
+each_compiler = pytest.mark.parametrize(
+    "compiler",
+    [
+        pytest.param("aot_eager", marks=pytest.mark.ranks(1)),
+        pytest.param("inductor", marks=[pytest.mark.ranks(2), pytest.mark.inductor]),
+    ],
+)
+
 
 @contextlib.contextmanager
 def symfuse_group(ctx, ranks=None, timeout=TIMEOUT):

@@ -6,12 +6,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import symfuse
-from multigpu_tests.backends import calls, fused, symfuse_group
+from multigpu_tests.backends import calls, each_compiler, fused, symfuse_group
 from multigpu_tests.helpers import mine, per_rank
 from multigpu_tests.test_backend_models import llama, tensor_parallel
 from symfuse.integrations.inductor import FusionPass
 
-pytestmark = [pytest.mark.tooling, pytest.mark.ranks(2)]
+pytestmark = pytest.mark.tooling
 
 HIDDEN = 256
 
@@ -75,6 +75,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.float(), expected.float(), rtol=rtol, atol=2**-9)
 
 
+@each_compiler
 @pytest.mark.parametrize(
     ("model", "formats", "left"),
     [
@@ -113,6 +114,7 @@ def test_the_pass_keeps_a_models_results(ctx, compiler, model, formats, left):
             assert_close(actual, expected)
 
 
+@each_compiler
 def test_a_group_of_another_backend_is_left_alone(ctx, compiler):
     def run(x):
         x = x.clone()
@@ -128,11 +130,13 @@ def test_a_group_of_another_backend_is_left_alone(ctx, compiler):
     assert not sites
 
 
+@pytest.mark.inductor
+@pytest.mark.ranks(2)
 @torch.no_grad()
-def test_a_transformers_model_under_dtensor_is_fused(ctx, compiler):
+def test_a_transformers_model_under_dtensor_is_fused(ctx):
     model, tokens = llama(), torch.randint(50, (2, 7))
     with symfuse_group(ctx) as group:
-        compiled, _ = fused(tensor_parallel(model, group, ctx.device), compiler)
+        compiled, _ = fused(tensor_parallel(model, group, ctx.device), "inductor")
         logits = compiled(tokens.to(ctx.device), use_cache=False).logits.cpu()
         assert calls(group) == ({"all_to_all": 8, "all_reduce_rmsnorm": 2, "all_gather": 1}, {})
     torch.testing.assert_close(logits, model(tokens).logits)

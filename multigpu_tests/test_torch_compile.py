@@ -13,21 +13,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import symfuse
-from multigpu_tests.backends import calls, symfuse_group
+from multigpu_tests.backends import calls, each_compiler, symfuse_group
 from multigpu_tests.helpers import mine, per_rank, place
 from symfuse import Quant
 from symfuse.integrations.ops import library
+from symfuse.integrations.ops.formats import encode
 from tests.tensors import assert_same_bits, random
 
-pytestmark = [pytest.mark.tooling, pytest.mark.ranks(2)]
+pytestmark = pytest.mark.tooling
 
 HIDDEN = 64
 TRACED = [f for f in vars(symfuse).values() if hasattr(f, "_torchdynamo_inline")]
 
 
 def collectives(ctx):
+    others = [1] * (ctx.world_size - 1)
+
     def run(x):
-        total, sizes = torch.zeros_like(x), [1, x.shape[0] - 1]
+        total, sizes = torch.zeros_like(x), [*others, x.shape[0] - len(others)]
         symfuse.all_reduce(x, ctx, op="max", out=total)
         shard = symfuse.reduce_scatter(x, ctx, sizes=sizes)
         symfuse.barrier(ctx)
@@ -36,7 +39,7 @@ def collectives(ctx):
             symfuse.reduce_scatter(x, ctx),
             symfuse.all_gather(shard, ctx, sizes=sizes),
             symfuse.all_to_all(x, ctx, dim=-1),
-            symfuse.broadcast(x.clone(), ctx, src=1),
+            symfuse.broadcast(x.clone(), ctx, src=len(others)),
         ]
 
     return run
@@ -66,8 +69,8 @@ def experts(ctx):
     mlp = symfuse.Experts(*(place(ctx, random((1, n, k))) for n, k in ((32, HIDDEN), (HIDDEN, 16))))
 
     def run(x):
-        ids, weights = (x[:, :2] > 0).int(), x[:, 2:4]
-        sent = symfuse.dispatch(x, ids, weights, ctx, num_experts=2, max_tokens=16)
+        ids, weights = (x[:, :2] > 0).int() + ctx.world_size - 2, x[:, 2:4]
+        sent = symfuse.dispatch(x, ids, weights, ctx, num_experts=ctx.world_size, max_tokens=16)
         return [
             sent.counts,
             symfuse.combine(sent.tokens, sent.handle, ctx, scale=0.5, residual=x),
@@ -85,6 +88,7 @@ def rows(ctx, count):
     return mine(ctx, per_rank(ctx, (count, HIDDEN)))
 
 
+@each_compiler
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_graph_gives_the_eager_bits_at_any_row_count(ctx, family, compiler):
     torch.compiler.reset()
@@ -110,7 +114,8 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_every_op_passes_opcheck(ctx):
+@each_compiler
+def test_every_op_passes_opcheck(ctx, compiler):
     with pytest.MonkeyPatch.context() as patch, Recorder() as recorder:
         for function in TRACED:
             patch.setattr(symfuse, function.__name__, function._torchdynamo_inline)
@@ -118,9 +123,11 @@ def test_every_op_passes_opcheck(ctx):
             family(ctx)(rows(ctx, 4))
     assert {op._opname for op in recorder.calls} == {function.__name__ for function in TRACED}
     for op, args in recorder.calls.items():
-        torch.library.opcheck(op, args)
+        quick = {"test_utils": ("test_schema", "test_faketensor")}
+        torch.library.opcheck(op, args, **({} if compiler == "inductor" else quick))
 
 
+@each_compiler
 def test_calls_are_neither_dropped_merged_nor_reordered(ctx, compiler):
     def run(x):
         symfuse.all_reduce(x, ctx)
@@ -143,6 +150,7 @@ def test_calls_are_neither_dropped_merged_nor_reordered(ctx, compiler):
     ]
 
 
+@pytest.mark.ranks(1)
 def test_a_graph_break_leaves_the_host_code_alone(ctx):
     with symfuse_group(ctx) as group:
 
@@ -151,10 +159,11 @@ def test_a_graph_break_leaves_the_host_code_alone(ctx):
             return x
 
         backend, x = CompileCounterWithBackend("eager"), torch.ones(3, device=ctx.device)
-        assert torch.compile(run, backend=backend)(x).tolist() == [2] * 3
+        assert torch.compile(run, backend=backend)(x).tolist() == [1] * 3
         assert backend.frame_count == 0 and calls(group) == ({"all_reduce": 1}, {})
 
 
+@pytest.mark.ranks(1)
 def test_compiled_calls_refuse_what_eager_ones_do(ctx):
     def into(x, out):
         return symfuse.all_reduce(x, ctx, out=out)
@@ -166,6 +175,29 @@ def test_compiled_calls_refuse_what_eager_ones_do(ctx):
         torch.compile(lambda: symfuse.all_reduce(x, ctx, op="xor"), backend="aot_eager")()
     with pytest.raises(symfuse.SymfuseError, match="no context has the name"):
         library.context("gone")
+
+
+@pytest.mark.parametrize(
+    "quant",
+    [
+        "fp8_per_token",
+        Quant("fp8_per_group", layout="column_major", ue8m0=True, dtype=torch.float8_e4m3fnuz),
+        Quant("fp8_static", 0.5, dtype=torch.float8_e4m3fn),
+        Quant("mxfp8", layout="swizzled"),
+        Quant("nvfp4", 4.0),
+        "mxfp4",
+    ],
+)
+def test_a_format_keeps_its_options_as_an_ops_arguments(pytestconfig, quant):
+    x = random((2, 3, 160)).to(pytestconfig.getoption("device"))
+    if not symfuse.is_supported(x.device, quant):
+        pytest.skip("this device lacks the format")
+    torch.library.opcheck(
+        torch.ops.symfuse.quantize, (x, *encode(quant)), test_utils="test_faketensor"
+    )
+    traced = symfuse.quantize._torchdynamo_inline(x, quant)
+    for actual, expected in zip(traced, symfuse.quantize(x, quant), strict=True):
+        assert_same_bits(actual, expected)
 
 
 def test_every_operation_has_a_stand_in_with_its_signature():
