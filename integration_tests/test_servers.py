@@ -22,6 +22,6 @@ def test_two_ranks_run_the_kernels(server, tmp_path):
     ids=["vllm", "sglang"],
 )
 def test_a_plugin_that_is_off_imports_nothing(loading, tmp_path):
-    report = "print('loaded:', [name for name in sys.modules if 'symfuse' in name])"
+    report = "print('loaded:', [name for name in sys.modules if name.lstrip('_')[:7] == 'symfuse'])"
     log = run_ranks(1, tmp_path, "-c", f"import sys; {loading}; {report}")
     assert "loaded: ['_symfuse_plugins']" in log

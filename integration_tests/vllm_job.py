@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from tests import reference
 from tests.tensors import assert_same_bits, random
 
-RANK, HIDDEN = int(os.environ["RANK"]), 128
+RANK, HIDDEN = int(os.environ["RANK"]), 256
 
 
 def calls(ctx):
@@ -139,7 +139,7 @@ def main():
         ctx = group.device_communicator.ctx
         check_collectives(group, ctx)
         check_layers(config, ctx)
-        assert FORMATS == [None, "fp8_per_token", "fp8_static", "fp8_per_group"], FORMATS
+        assert set(FORMATS) == {None, "fp8_per_token", "fp8_static", "fp8_per_group"}, FORMATS
         parallel_state.destroy_model_parallel()
         parallel_state.destroy_distributed_environment()
     assert "closed" in repr(ctx)

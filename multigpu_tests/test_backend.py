@@ -92,6 +92,11 @@ def test_moves(ctx):
         assert_same_bits(out, torch.cat([x.split(sizes[p])[rank] for p, x in enumerate(xs)]))
         assert calls(group) == ({"broadcast": 1, "all_gather": 2, "all_to_all": 4}, {})
 
+        if hasattr(dist, "gather_single"):  # From PyTorch 2.14 on.
+            stacked = output(ctx, torch.stack(xs)) if rank == 0 else None
+            dist.gather_single(mine(ctx, xs), stacked, 0, group)
+            assert rank or torch.equal(stacked.cpu(), torch.stack(xs))
+
 
 @pytest.mark.ranks(2)
 def test_async_and_functional_collectives(ctx):

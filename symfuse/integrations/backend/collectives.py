@@ -66,7 +66,7 @@ def _spread(flat: Tensor, outputs: Tensors) -> Tensors:
     return outputs
 
 
-def flat_call(
+def _flat_call(
     collective: Callable[..., Tensor], ctx: Context, out: Tensor, x: Tensor, **options: Any
 ) -> Tensors:
     """Run `collective` from `x` into `out`, whatever their shapes."""
@@ -95,17 +95,17 @@ def reduce_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
     for x in tensors:
         out = x if ctx.rank == options.rootRank else x.new_empty(0)
         sizes = _only(ctx, options.rootRank, x.numel())
-        flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
+        _flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
     return tensors
 
 
 def all_gather_single(ctx: Context, out: Tensor, x: Tensor, options: Any) -> Tensors:
-    return flat_call(all_gather, ctx, out, x)
+    return _flat_call(all_gather, ctx, out, x)
 
 
 def all_gather_each(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
     for out, x in zip(outputs, inputs, strict=True):
-        flat_call(all_gather, ctx, out, x)
+        _flat_call(all_gather, ctx, out, x)
     return outputs
 
 
@@ -126,7 +126,7 @@ def all_gather_ranks(ctx: Context, lists: list[Tensors], inputs: Tensors, option
 
 def reduce_scatter_single(ctx: Context, out: Tensor, x: Tensor, options: Any) -> Tensors:
     sizes = [out.numel()] * ctx.world_size
-    return flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
+    return _flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
 
 
 def reduce_scatter_each(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
@@ -141,7 +141,7 @@ def reduce_scatter_lists(
     for out, inputs in zip(outputs, lists, strict=True):
         _require_list(ctx, "reduce_scatter", inputs, out)
         sizes = _sizes(inputs)
-        flat_call(reduce_scatter, ctx, out, _joined(inputs), op=op_of(options), sizes=sizes)
+        _flat_call(reduce_scatter, ctx, out, _joined(inputs), op=op_of(options), sizes=sizes)
     return outputs
 
 
@@ -159,7 +159,7 @@ def all_to_all_single(
 ) -> Tensors:
     # Always with sizes: this rank's parts may be equal while another's are not.
     sends, receives = _split(ctx, x, rows), _split(ctx, out, out_rows)
-    return flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)
+    return _flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)
 
 
 def all_to_all_lists(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
@@ -179,6 +179,12 @@ def gather(ctx: Context, lists: list[Tensors], inputs: Tensors, options: Any) ->
     return _spread(flat, outputs) if is_root else []
 
 
+def gather_single(ctx: Context, out: Tensor, x: Tensor, options: Any) -> Tensors:
+    sends = _only(ctx, options.rootRank, x.numel())
+    receives = [x.numel() * (ctx.rank == options.rootRank)] * ctx.world_size
+    return _flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)
+
+
 def scatter(ctx: Context, outputs: Tensors, lists: list[Tensors], options: Any) -> Tensors:
     [out], sends = outputs, [0] * ctx.world_size
     x = out.new_empty(0)
@@ -186,4 +192,4 @@ def scatter(ctx: Context, outputs: Tensors, lists: list[Tensors], options: Any) 
         _require_list(ctx, "scatter", lists[0] if lists else [], out)
         x, sends = _joined(lists[0]), _sizes(lists[0])
     receives = _only(ctx, options.rootRank, out.numel())
-    return flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)
+    return _flat_call(all_to_all, ctx, out, x, send_sizes=sends, recv_sizes=receives)

@@ -66,9 +66,9 @@ class Fallback:
     def point_to_point(self, method: str, tensors: list[torch.Tensor], *args: int) -> dist.Work:
         """A send or a receive.
 
-        On NCCL, an exchange deadlocks unless its operations start as one. `batch_isend_irecv`
-        does that only for a plain `ProcessGroup`, and gives a subclass no sign of the batch. So
-        the batch is read from its frame, and starts in whole with its first operation.
+        On NCCL, an exchange deadlocks unless its operations start as one. Before PyTorch 2.14,
+        `batch_isend_irecv` does that only for a plain `ProcessGroup`, and gives a subclass no sign
+        of the batch. So it is read from that frame, and starts in whole with its first operation.
         """
         x = tensors[0]
         group = self.choose(method, x)
@@ -85,10 +85,11 @@ class Fallback:
 
 
 def _enclosing_batch() -> list[dist.P2POp]:
+    """The operations of a `batch_isend_irecv` that is starting them one by one."""
     frame: Any = sys._getframe()
     while frame and frame.f_code is not dist.batch_isend_irecv.__code__:
         frame = frame.f_back
-    return frame.f_locals["p2p_op_list"] if frame else []
+    return frame.f_locals["p2p_op_list"] if frame and "reqs" in frame.f_locals else []
 
 
 def _start_together(group: Any, operations: list[dist.P2POp]) -> dist.Work:

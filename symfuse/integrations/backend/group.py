@@ -136,6 +136,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter = _collective("reduce_scatter", "reduce_scatter", serve.reduce_scatter_lists)
     alltoall = _collective("alltoall", "all_to_all", serve.all_to_all_lists)
     gather = _collective("gather", "all_to_all", serve.gather)
+    gather_single = _collective("gather_single", "all_to_all", serve.gather_single)
     scatter = _collective("scatter", "all_to_all", serve.scatter)
 
     all_gather_single = _allgather_base = _renamed(
