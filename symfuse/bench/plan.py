@@ -9,7 +9,8 @@ from symfuse.bench.collectives import Barrier, Collective
 from symfuse.bench.decode import DecodeStep
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
-from symfuse.bench.options import COLLECTIVES, DECODE_STEP, Options
+from symfuse.bench.matmuls import Matmul
+from symfuse.bench.options import COLLECTIVES, DECODE_STEP, MATMULS, Options
 from symfuse.bench.routing import DispatchCombine, Layer
 from symfuse.bench.team import Team
 
@@ -22,6 +23,7 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "shared-expert": SharedExpert,
     "dispatch-combine": DispatchCombine,
     "moe": Layer,
+    **dict.fromkeys(MATMULS, Matmul),
     DECODE_STEP: DecodeStep,
 }
 
@@ -59,6 +61,8 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
         return [1, 8] if on_gpu else [1]
     if operation == "shared-expert" and on_gpu:
         return [16, 128, 1024]
+    if operation in MATMULS and on_gpu:
+        return [16, 128, 1024, 8192]
     if operation in ("dispatch-combine", "moe"):
         return [8, 128] if on_gpu else [2]
     decode = [1] if operation == "all-reduce-norm" else []

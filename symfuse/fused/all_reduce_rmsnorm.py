@@ -13,12 +13,10 @@ from symfuse.comms.all_reduce import all_reduce_costs, launch_all_reduce
 from symfuse.comms.arguments import dense, heap_offset
 from symfuse.comms.cost import Cost, choose, packets_cost
 from symfuse.comms.plan import Route, packet_programs
-from symfuse.fused.local import begin_tile, launch_tiles
 from symfuse.fused.norm import (
     Norm,
     NormCall,
     NormResult,
-    add_norm_quantize,
     add_residual,
     load_norm_inputs,
     normalize,
@@ -29,7 +27,7 @@ from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.codec import magnitudes
 from symfuse.fused.quant.formats import Format, QuantLike
 from symfuse.fused.rows import Rows, check_rows
-from symfuse.fused.tiles import Tile, first_column, load_rows, store_planes
+from symfuse.fused.tiles import Tile, first_column, store_planes
 from symfuse.runtime import layout
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.floats import widen
@@ -84,21 +82,6 @@ def _one_shot_kernel(
             blocks = to_planes(y, inputs, norm, frame.arch)
         store_planes(planes, row, tile, blocks)
     finish(link)
-
-
-@triton.jit
-def _norm_kernel(
-    total: tl.tensor,
-    count: tl.tensor,
-    norm: Norm,
-    planes: tl.tuple,
-    ROWS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    row, tile = begin_tile(count, ROWS, ARCH)
-    inputs = load_norm_inputs(norm, row, tile)
-    rows = load_rows(total + row * ROWS.width, tile, ROWS)
-    store_planes(planes, row, tile, add_norm_quantize(rows, inputs, norm, row, tile, ARCH))
 
 
 def _one_shot_rows(fabric: Fabric, count: int, hidden: int, itemsize: int) -> Rows | None:
@@ -173,6 +156,5 @@ def all_reduce_rmsnorm(
         else:
             total = scratch_like(x)
             launch_all_reduce(call, x, total, "sum", algorithm, job.agreed)
-            arguments = job.norm, job.planes.matrices()
-            launch_tiles(_norm_kernel, total, job.norm.rows, arguments, fabric.arch)
+            job.launch_on(total, fabric.arch)
         return job.deliver()

@@ -49,8 +49,9 @@ def _error_name(status: int) -> str:
 
 
 def serves(compiled: CompiledKernel) -> bool:
-    """Whether the kernel does without the scratch memory that Triton's launcher allocates."""
-    return not (compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
+    """Whether the kernel does without the scratch memory and descriptors of Triton's launcher."""
+    facts = compiled.metadata
+    return not (facts.global_scratch_size or facts.profile_scratch_size or facts.tensordesc_meta)
 
 
 @cache

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from symfuse.runtime import cuda_launch
 from symfuse.runtime.arch import Arch
@@ -131,6 +133,8 @@ def build(
             if arg.data_ptr() % 16 == 0:
                 hints[path] = [["tt.divisibility", 16]]
             return "*" + TRITON_TYPES[arg.dtype].name.replace("uint", "u").replace("int", "i")
+        if isinstance(arg, TensorDescriptor):
+            return mangle_type(arg)
         values[path] = arg
         return "constexpr"
 

@@ -7,6 +7,7 @@ out to be 1 or a multiple of 16. Here an argument's kind alone picks the variant
 |---|---|
 | tensor, `Pointer` | pointer, known to be 16-byte aligned if it is |
 | int, `Address`, float | int64, int64, float32 |
+| `TensorDescriptor`, in no tuple and no repeated call | tensor descriptor |
 | tuple, named tuple | the same, field by field |
 | anything else, and every keyword | compile-time constant |
 """
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 TRITON_TYPES = {
     torch.float64: tl.float64,
@@ -82,7 +84,7 @@ def flatten(arg: Any, words: list[int], addresses: list[int]) -> object:
         addresses.append(len(words))
         words.append(arg.data_ptr())
         return arg.dtype, words[-1] % 16 == 0
-    return arg
+    return (arg.base.dtype, *arg.block_shape) if kind is TensorDescriptor else arg
 
 
 def with_words(arg: Any, words: Iterator[int]) -> Any:
