@@ -81,7 +81,25 @@ def experts(ctx):
     return run
 
 
-FAMILIES = [collectives, fusions, experts]
+def products(ctx):
+    weight = place(ctx, random((HIDDEN, HIDDEN)))
+    values, scales = symfuse.quantize(weight, "fp8_per_token")
+
+    def run(x):
+        tokens, x_scales = symfuse.quantize(x, "fp8_per_token")
+        fp8 = {"x_scales": x_scales, "weight_scale": scales, "return_gathered": True}
+        normed = symfuse.matmul_reduce_scatter(x, weight, ctx, norm_weight=weight[0], quant="mxfp8")
+        return [
+            symfuse.all_gather_matmul(tokens, values, ctx, **fp8),
+            symfuse.all_gather_matmul(x, weight, ctx, bias=weight[1]),
+            (normed.values, normed.scales, normed.residual),
+            symfuse.quantize(x, "int8_per_token"),
+        ]
+
+    return run
+
+
+FAMILIES = [collectives, fusions, experts, products]
 
 
 def rows(ctx, count):
@@ -101,6 +119,23 @@ def test_one_graph_gives_the_eager_bits_at_any_row_count(ctx, family, compiler):
             assert_same_bits(actual, expected)
             assert actual.stride() == expected.stride()
     assert backend.frame_count == 1
+
+
+@each_compiler
+def test_the_products_keep_their_gradients(ctx, compiler):
+    up = symfuse.ColumnParallelLinear.from_linear(torch.nn.Linear(8, 12), ctx)
+    down = symfuse.RowParallelLinear.from_linear(torch.nn.Linear(12, 8), ctx)
+    sizes = [3, 2][: ctx.world_size]
+
+    def loss(x):
+        y, gathered = up(x, sizes=sizes, return_gathered=True)
+        return down(y.tanh()).square().sum() + gathered.square().sum()
+
+    x = random((sizes[ctx.rank], 8), torch.float32, ctx.rank).to(ctx.device).requires_grad_()
+    leaves = x, *up.parameters(), *down.parameters()
+    compiled = torch.compile(loss, fullgraph=True, backend=compiler)
+    actual, expected = (torch.autograd.grad(run(x), leaves) for run in (compiled, loss))
+    torch.testing.assert_close(actual, expected)
 
 
 class Recorder(TorchDispatchMode):

@@ -4,6 +4,6 @@ An operation has three parts, side by side: the op, which calls the public funct
 gives the results' shapes; and a stand-in that Dynamo traces in place of the public function.
 """
 
-from symfuse.integrations.ops import collectives, experts, fused
+from symfuse.integrations.ops import collectives, experts, fused, matmul
 
-__all__ = ["collectives", "experts", "fused"]
+__all__ = ["collectives", "experts", "fused", "matmul"]

@@ -102,19 +102,19 @@ def _trace_all_gather_quant(
 # A norm's op returns its planes, then the unquantised rows if they are kept, then the residual.
 
 
-def _norm_results(result: NormResult, quant: str | None) -> list[Tensor]:
+def norm_results(result: NormResult, quant: str | None) -> list[Tensor]:
     kept = [] if result.normed is None or quant is None else [result.normed]
     return [*planes(result.values, result.scales, quant), *kept, result.residual]
 
 
-def _fake_norm(
+def fake_norm(
     x: Tensor, leading: Sequence[int], residual: Sequence[int], keep_normed: bool, quant: str | None
 ) -> list[Tensor]:
     kept = fake_planes(x, leading, None) if keep_normed and quant else []
     return [*fake_planes(x, leading, quant), *kept, x.new_empty(residual)]
 
 
-def _deliver_norm(
+def deliver_norm(
     results: list[Tensor],
     quant: QuantLike | None,
     out: OutLike,
@@ -128,7 +128,7 @@ def _deliver_norm(
 
 def _fake_all_reduce_rmsnorm(x: Tensor, *arguments: Any) -> list[Tensor]:
     *_, keep_normed, quant, _scale, _fixed_scale, _algorithm = arguments
-    return _fake_norm(x, x.shape[:-1], x.shape, keep_normed, quant)
+    return fake_norm(x, x.shape[:-1], x.shape, keep_normed, quant)
 
 
 @define(_fake_all_reduce_rmsnorm)
@@ -156,7 +156,7 @@ def _all_reduce_rmsnorm(
         keep_normed=keep_normed,
         algorithm=algorithm,
     )
-    return _norm_results(result, quant)
+    return norm_results(result, quant)
 
 
 @stands_in_for(all_reduce_rmsnorm)
@@ -177,13 +177,13 @@ def _trace_all_reduce_rmsnorm(
     inputs = x.detach(), weight.detach(), ctx.name, detached(residual)
     options = eps, weight_offset, keep_normed, *encode(quant), algorithm
     results = ops.all_reduce_rmsnorm(*inputs, *options)
-    return _deliver_norm(results, quant, out, residual_out, keep_normed)
+    return deliver_norm(results, quant, out, residual_out, keep_normed)
 
 
 def _fake_reduce_scatter_rmsnorm(x: Tensor, _: Tensor, ctx: str, *arguments: Any) -> list[Tensor]:
     keep_normed, quant, _scale, _fixed_scale, _algorithm, gather = arguments[-6:]
     own = own_rows(math.prod(x.shape[:-1]), context(ctx))
-    return _fake_norm(x, x.shape[:-1] if gather else (own,), (own, x.shape[-1]), keep_normed, quant)
+    return fake_norm(x, x.shape[:-1] if gather else (own,), (own, x.shape[-1]), keep_normed, quant)
 
 
 @define(_fake_reduce_scatter_rmsnorm)
@@ -213,7 +213,7 @@ def _reduce_scatter_rmsnorm(
         keep_normed=keep_normed,
         algorithm=algorithm,
     )
-    return _norm_results(result, quant)
+    return norm_results(result, quant)
 
 
 @stands_in_for(reduce_scatter_rmsnorm)
@@ -235,4 +235,4 @@ def _trace_reduce_scatter_rmsnorm(
     inputs = x.detach(), weight.detach(), ctx.name, detached(residual)
     options = eps, weight_offset, keep_normed, *encode(quant), algorithm, gather
     results = ops.reduce_scatter_rmsnorm(*inputs, *options)
-    return _deliver_norm(results, quant, out, residual_out, keep_normed)
+    return deliver_norm(results, quant, out, residual_out, keep_normed)

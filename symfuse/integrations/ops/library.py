@@ -46,18 +46,25 @@ def _with_lowering(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def define(fake: Callable[..., Any]) -> Callable[[_F], _F]:
+def define(fake: Callable[..., Any], gradient: tuple[Any, Any] | None = None) -> Callable[[_F], _F]:
     """Make a function the op of its name, less the underscore. Its annotations are the schema.
 
     An op that takes a context is ordered: it is never dropped, merged or moved past another one.
-    PyTorch orders only ops that mutate nothing, so none has `out`.
+    PyTorch orders only ops that mutate nothing, so none has `out`. `gradient` is what autograd
+    calls after the op and for its backward pass.
     """
 
     def register(function: _F) -> _F:
         name = function.__name__.removeprefix("_")
         _library.define(name + torch.library.infer_schema(function, mutates_args=()))
         _library.impl(name, never_compiled(function), "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if gradient is None:
+            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        else:
+            after, backward = gradient
+            torch.library.register_autograd(
+                f"symfuse::{name}", backward, setup_context=after, lib=_library
+            )
         ordered = "ctx" in function.__annotations__
         torch.library.register_fake(
             f"symfuse::{name}", _with_lowering(name, fake) if ordered else fake, lib=_library
@@ -95,7 +102,11 @@ def deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
     return out
 
 
+def shard_length(rows: int, world_size: int, rank: int) -> int:
+    """That of `shard_range`, with no branch on a symbolic number of rows."""
+    each = (rows + world_size - 1) // world_size
+    return torch.sym_min((rank + 1) * each, rows) - torch.sym_min(rank * each, rows)
+
+
 def own_rows(rows: int, ctx: Context) -> int:
-    """The length of `shard_range`, with no branch on a symbolic number of rows."""
-    each = (rows + ctx.world_size - 1) // ctx.world_size
-    return torch.sym_min((ctx.rank + 1) * each, rows) - torch.sym_min(ctx.rank * each, rows)
+    return shard_length(rows, ctx.world_size, ctx.rank)
