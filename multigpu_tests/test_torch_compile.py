@@ -107,7 +107,10 @@ def rows(ctx, count):
 
 
 @each_compiler
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",  # In the quick run, opcheck covers the last two.
+    [*FAMILIES[:2], *(pytest.param(slow, marks=pytest.mark.inductor) for slow in FAMILIES[2:])],
+)
 def test_one_graph_gives_the_eager_bits_at_any_row_count(ctx, family, compiler):
     torch.compiler.reset()
     run, backend = family(ctx), CompileCounterWithBackend(compiler)

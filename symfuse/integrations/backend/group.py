@@ -72,7 +72,7 @@ def _collective(method: str, operation: str, kernels: Callable[..., list[Tensor]
             if fits and ctx:
                 return _work(kernels(ctx, *args), ctx, args[-1])
         group = self.fallback.choose(operation, x, bool(ctx and ctx._ranks_per_gpu > 1))
-        return getattr(group, method)(*args, **kwargs)
+        return getattr(group, method)(*args, **kwargs) or _FINISHED  # NCCL may return None.
 
     return call
 
