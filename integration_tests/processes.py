@@ -9,6 +9,7 @@ _ON_THE_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # If NCCL loads, SGLang uses it even on the CPU.
     "SGLANG_USE_CPU_ENGINE": "1",
     "SYMFUSE_SGLANG": "",
     "SYMFUSE_VLLM": "",

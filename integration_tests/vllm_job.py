@@ -7,6 +7,7 @@ import sys
 import torch
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
+from vllm.logger import configure_logging
 from vllm.platforms import current_platform
 
 from tests import reference
@@ -110,6 +111,7 @@ def main():
 
     assert type(current_platform).__module__ == "symfuse.integrations.vllm.platform"
     plain = VllmConfig()
+    configure_logging(plain.logging_config)  # As a worker does.
     assert plain.compilation_config.pass_config.fuse_allreduce_rms is False
     assert pickle.loads(pickle.dumps(plain)).compute_hash() == plain.compute_hash()
     assert str(plain.compilation_config)
