@@ -40,6 +40,7 @@ from symfuse.runtime.device.floats import narrow
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
@@ -143,6 +144,8 @@ def _overlapped(
     share = blocks.rows // fabric.world_size
     row_tiles, mail_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
     lanes = call.lanes_for(mail_bytes)
+    # The owners' addresses take registers too, so a middling tile gets more threads than usual.
+    threads = max(blocks.threads, min(blocks.rows * blocks.columns // 32, THREADS))
     call.launch(
         _matmul_scatter_kernel,
         min(row_tiles * ceil_div(max(width, 1), blocks.columns), fabric.programs // lanes),
@@ -151,7 +154,7 @@ def _overlapped(
         agreed=agreed,
         results=[out],
         lanes=lanes,
-        threads=blocks.threads,
+        threads=threads,
         WIDTH=width,
         BLOCKS=blocks,
     )
