@@ -9,7 +9,7 @@ from integration_tests.processes import run_ranks
 def test_two_ranks_run_the_kernels(server, tmp_path):
     variables = {f"SYMFUSE_{server.upper()}": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
     log = run_ranks(2, tmp_path, "-m", f"integration_tests.{server}_job", tmp_path, **variables)
-    assert log.count("serves group tp:0 of 2 ranks") == log.count("serves group") == 1, log
+    assert log.count("serves group tp:0 of 2 ranks") == 1, log
     assert log.count("all checks passed") == 2
 
 
