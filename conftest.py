@@ -5,6 +5,7 @@ import torch
 
 MARKERS = [
     "gpu: needs a GPU, and is skipped on the CPU",
+    "inductor: on the CPU it builds C++, and is skipped without --inductor",
     "ranks(*sizes): the world sizes that the test runs at",
     "kills_rank(rank): that rank's process is expected to die; skipped under MPS",
 ]
@@ -28,6 +29,11 @@ def pytest_addoption(parser):
         type=int,
         help="each context's budget of programs; lower it when several runs share a GPU",
     )
+    group.addoption(
+        "--inductor",
+        action="store_true",
+        help="run the tests of Inductor's generated code on the CPU too",
+    )
 
 
 def pytest_configure(config):
@@ -38,3 +44,6 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and item.config.getoption("device") == "cpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("inductor") and item.config.getoption("device") == "cpu":
+        if not item.config.getoption("inductor"):
+            pytest.skip("scripts/test-integrations runs it")

@@ -6,10 +6,11 @@ import torch
 
 from symfuse.bench.case import Case
 from symfuse.bench.collectives import Barrier, Collective
+from symfuse.bench.decode import DecodeStep
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
 from symfuse.bench.matmuls import Matmul
-from symfuse.bench.options import COLLECTIVES, MATMULS, Options
+from symfuse.bench.options import COLLECTIVES, DECODE_STEP, MATMULS, Options
 from symfuse.bench.routing import DispatchCombine, Layer
 from symfuse.bench.team import Team
 
@@ -23,6 +24,7 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "dispatch-combine": DispatchCombine,
     "moe": Layer,
     **dict.fromkeys(MATMULS, Matmul),
+    DECODE_STEP: DecodeStep,
 }
 
 
@@ -55,6 +57,8 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
     most = 8192 if on_gpu else 8  # the interpreter takes seconds over more
     if options.tuning:
         return _geometric(1, most, options.factor)
+    if operation == DECODE_STEP:
+        return [1, 8] if on_gpu else [1]
     if operation == "shared-expert" and on_gpu:
         return [16, 128, 1024]
     if operation in MATMULS and on_gpu:
