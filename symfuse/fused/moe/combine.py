@@ -86,7 +86,8 @@ def _combine_kernel(
     # A dispatch that failed has left the routes unwritten, and this lane failed.
     longest = tl.load(routes.longest, healthy(link), 0).to(tl.int64)
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0)
-    for first in range(program, tl.maximum(longest, program + 1), per_round * programs):
+    stop = tl.maximum(longest, program + 1)
+    for first in tl.range(program, stop, per_round * programs, disable_licm=True):
         if healthy(link):
             for i in range(tokens_in_round(first, longest, per_round)):
                 _send_sums(link, y, routes, first + i * programs, i, SHAPE, WIDTH, BLOCK)
