@@ -1,5 +1,7 @@
 """CUDA graphs and streams."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -206,3 +208,13 @@ def test_replays_after_a_fault_skip_their_waits_and_give_nan(ctx, new_context):
     dist.barrier()
     with pytest.raises(symfuse.PeerTimeoutError):
         ctx.synchronize()
+
+
+@pytest.mark.ranks(1)
+def test_an_old_heap_may_be_collected_during_a_capture(ctx):
+    with symfuse.Context(heap_size="1MiB", device=ctx.device) as old:
+        last_tensors = [old.zeros(8)]
+    [call] = warm([Call(ctx, "all_reduce")])
+    graph, results = capture(lambda: (last_tensors.clear(), gc.collect(), call())[-1])
+    graph.replay()
+    call.check(results)

@@ -14,6 +14,7 @@ from symfuse.runtime import arch
 from symfuse.runtime.heap import Heap, heap_size_for, workspace_size
 from symfuse.runtime.memory.cpu import HostRegion
 from symfuse.runtime.sizes import parse_size
+from symfuse.runtime.streams import outside_capture
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 
@@ -89,3 +90,14 @@ def test_is_supported(monkeypatch, request, hip, gpu, runs, has_fp8):
     assert symfuse.is_supported("cuda:0", "int8_per_token") == runs
     assert symfuse.is_supported("cuda:0", "fp8_static") == has_fp8
     assert not symfuse.is_supported("cuda:1")
+
+
+def test_releases_wait_for_the_end_of_a_capture(monkeypatch):
+    released = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    outside_capture(lambda: released.append("first"))
+    assert not released
+    monkeypatch.undo()
+    outside_capture(lambda: released.append("second"))
+    assert released == ["first", "second"]

@@ -20,6 +20,7 @@ from symfuse.runtime.device.link import Frame
 from symfuse.runtime.errors import PeerTimeoutError, SymfuseError
 from symfuse.runtime.fabric import connect
 from symfuse.runtime.rendezvous import Rendezvous
+from symfuse.runtime.streams import outside_capture
 
 _PATIENCE_AFTER_FAULT = 2.0  # Seconds. A peer may be dead, and the error should not wait for it.
 
@@ -77,7 +78,7 @@ class Context:
         self._calls: Calls | None = Calls(fabric)
         self._paths, self._nbytes = self._calls.paths, self._calls.nbytes
         self._on_close = ExitStack()
-        self._shut_down = weakref.finalize(self, self._calls.shut_down)
+        self._shut_down = weakref.finalize(self, outside_capture, self._calls.shut_down)
         self._shut_down.atexit = False  # An exiting process should not wait for absent peers.
 
     def __repr__(self) -> str:

@@ -1,9 +1,26 @@
 """Keeping a context's calls in order when they come from several streams."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
+
+_postponed: deque[Callable[[], None]] = deque()
+
+
+def outside_capture(release: Callable[[], None] | None = None) -> None:
+    """Run `release` and any that were put off, unless a graph is being captured.
+
+    The garbage collector may end a context or its memory at any time, and freeing GPU memory or
+    waiting for the device would break the capture.
+    """
+    if release:
+        _postponed.append(release)
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        with suppress(IndexError):  # Another thread may take the last one.
+            while _postponed:
+                _postponed.popleft()()
 
 
 def raw_stream(device: torch.device) -> int:

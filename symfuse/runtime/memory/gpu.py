@@ -3,9 +3,12 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import torch
+
+from symfuse.runtime.streams import outside_capture
 
 
 class Driver(Protocol):
@@ -32,10 +35,12 @@ def _identity(device: torch.device | int) -> str:
 class GpuRegion:
     def __init__(self, device: torch.device, driver: Driver, nbytes: int, signals: bool) -> None:
         self._device = device
+        outside_capture()
         with torch.cuda.device(device):
             self.address = driver.malloc(nbytes, uncached=signals)
+            free = partial(_release, device, driver.free, self.address)
             # At exit the driver reclaims everything, and may already be gone.
-            weakref.finalize(self, _release, device, driver.free, self.address).atexit = False
+            weakref.finalize(self, outside_capture, free).atexit = False
             self.handle = driver.get_handle(self.address).hex()
         self.view(0, nbytes).zero_()
         torch.cuda.current_stream(device).synchronize()
