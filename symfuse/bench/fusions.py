@@ -133,6 +133,29 @@ class AllGatherQuant(Rowwise):
         return functools.partial(symfuse.all_gather_quant, slot["x"], ctx, **keywords)
 
 
+class AllReduceQuant(Rowwise):
+    """Returns `out`. Peers sum exactly."""
+
+    def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
+        super().__init__(operation, options, team, rows)
+        self.inputs, self.outputs = {"x": self.whole}, {"out": self.whole}
+        self.link_bytes = 2 * self.to_others(self.encoded_bytes)
+
+    def trial(self) -> Trial:
+        inputs = [x.view(self.whole.shape) for x in self.digits(self.count)]
+        exact = functools.reduce(torch.add, inputs).float()
+        # Half a step on each of two ways: a sixteenth in e4m3, and 7 / 254 a term in int8.
+        allowed = 0.14 * exact + 0.06 * self.world_size
+        return Trial(
+            {"x": inputs[self.rank]},
+            lambda out: self.count - int(((out - exact).abs() <= allowed).sum()),
+        )
+
+    def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
+        keywords = {"quant": self.format, "out": slot["out"]}
+        return functools.partial(symfuse.all_reduce, slot["x"], ctx, **keywords)
+
+
 class Quantize(Rowwise):
     def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
         super().__init__(operation, options, team, rows)

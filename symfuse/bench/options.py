@@ -20,7 +20,9 @@ MATMULS = {
     "matmul-reduce-scatter": "matmul_reduce_scatter",
 }
 TUNABLE = FUSIONS | COLLECTIVES
-OPERATIONS = TUNABLE | {name: name for name in ("barrier", "quantize", "dequantize")}
+OPERATIONS = TUNABLE | {
+    name: name for name in ("all-reduce-quant", "barrier", "quantize", "dequantize")
+}
 OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
 OPERATIONS |= MATMULS
 DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed

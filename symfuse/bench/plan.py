@@ -8,7 +8,7 @@ from symfuse.bench.case import Case
 from symfuse.bench.collectives import Barrier, Collective
 from symfuse.bench.decode import DecodeStep
 from symfuse.bench.experts import SharedExpert
-from symfuse.bench.fusions import AllGatherQuant, Dequantize, Norm, Quantize
+from symfuse.bench.fusions import AllGatherQuant, AllReduceQuant, Dequantize, Norm, Quantize
 from symfuse.bench.matmuls import Matmul
 from symfuse.bench.options import COLLECTIVES, DECODE_STEP, MATMULS, Options
 from symfuse.bench.routing import DispatchCombine, Layer
@@ -18,6 +18,7 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "fused-norm": Norm,
     "all-reduce-norm": Norm,
     "all-gather-quant": AllGatherQuant,
+    "all-reduce-quant": AllReduceQuant,
     "quantize": Quantize,
     "dequantize": Dequantize,
     "shared-expert": SharedExpert,

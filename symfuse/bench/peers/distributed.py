@@ -9,7 +9,7 @@ import torch.distributed as dist
 from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
 from symfuse.bench.decode import DecodeStep
-from symfuse.bench.fusions import Norm, Rowwise
+from symfuse.bench.fusions import AllReduceQuant, Norm, Rowwise
 from symfuse.bench.matmuls import Matmul
 from symfuse.bench.peers.local import local_step
 from symfuse.bench.peers.matmuls import beside_collective
@@ -40,7 +40,7 @@ class Distributed(Contender):
             torch.compiler.reset()  # past a few shapes, Dynamo would fall back to eager code
             return {name: case.compiled(group, {}) for name, group in self._groups.items()}
         bind: Any = _product if isinstance(case, Matmul) else self._collective
-        if isinstance(case, Rowwise):
+        if isinstance(case, Rowwise) and not isinstance(case, AllReduceQuant):
             if not (case.sharded or isinstance(case, Norm)):
                 raise UnavailableError("it has no such operation")
             bind = _sharded if case.sharded else _all_reduce_norm
@@ -61,7 +61,7 @@ class Distributed(Contender):
         x, out = slot["x"], slot.get("out")
         op = getattr(dist.ReduceOp, (case.reduction or "sum").upper())
         match case.operation:
-            case "all-reduce":
+            case "all-reduce" | "all-reduce-quant":
                 return in_turn([lambda: dist.all_reduce(x, op, group)], x)
             case "broadcast":
                 return in_turn([lambda: dist.broadcast(x, 0, group)], x)
