@@ -1,5 +1,7 @@
 """Command-line options and markers that both test folders share."""
 
+import zlib
+
 import pytest
 import torch
 
@@ -30,6 +32,12 @@ def pytest_addoption(parser):
         help="each context's budget of programs; lower it when several runs share a GPU",
     )
     group.addoption(
+        "--half",
+        type=int,
+        choices=[0, 1],
+        help="run this half of the tests, which their names decide",
+    )
+    group.addoption(
         "--inductor",
         action="store_true",
         help="run the tests of Inductor's generated code on the CPU too",
@@ -39,6 +47,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("half")) is not None:
+        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) >> 16 & 1 == half]
 
 
 def pytest_runtest_setup(item):
