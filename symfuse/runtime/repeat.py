@@ -115,7 +115,7 @@ def _placement(calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> 
         for i in sorted(range(len(starts)), key=starts.__getitem__):
             if starts[i] < reach or not starts[i]:  # Empty tensors all lie at zero.
                 same = [tensor is tensors[i] for tensor in tensors].index(True)
-                terms += first, i, starts[i] - starts[first], same
+                terms += first, i, starts[i] and starts[i] - starts[first], same
             else:
                 first = i
             reach = max(reach, starts[i] + extent(tensors[i]))
