@@ -8,6 +8,7 @@ import torch
 MARKERS = [
     "gpu: needs a GPU, and is skipped on the CPU",
     "inductor: on the CPU it builds C++, and is skipped without --inductor",
+    "slow: it is in neither --half",
     "ranks(*sizes): the world sizes that the test runs at",
     "kills_rank(rank): that rank's process is expected to die; skipped under MPS",
 ]
@@ -51,7 +52,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if (half := config.getoption("half")) is not None:
-        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) >> 16 & 1 == half]
+        quick = (item for item in items if not item.get_closest_marker("slow"))
+        items[:] = [item for item in quick if zlib.crc32(item.nodeid.encode()) >> 16 & 1 == half]
 
 
 def pytest_runtest_setup(item):

@@ -63,6 +63,14 @@ def test_the_program_in_the_docs(example, tmp_path, page):
     assert status == 0, output
 
 
+def test_llamas_first_layers_agree_with_transformers(example, model):
+    options = ("--model", model, "--layers", "3", "--tokens", "2", "--check")
+    status, output = example("llama.py", 3, *options)
+    assert status == 0
+    assert "check passed" in output
+
+
+@pytest.mark.slow
 def test_llama_agrees_with_transformers(example, model):
     status, output = example("llama.py", 3, "--model", model, "--tokens", "4", "--check")
     assert status == 0
