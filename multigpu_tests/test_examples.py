@@ -79,6 +79,7 @@ def test_llama_agrees_with_transformers(example, model):
         assert "The capital of France" in output
 
 
+@pytest.mark.slow
 def test_llama_refuses_ranks_that_do_not_divide_its_heads(example, model):
     status, output = example("llama.py", 2, "--model", model, "--layers", "1")
     assert status != 0
