@@ -56,6 +56,11 @@ def test_run_leaves_the_scripts_arguments_alone(monkeypatch, argv, expected):
         (["run", "-n", "2", "--launcher", "srun", __file__], "invalid choice: 'srun'"),
         (["run", "-n", "2", "--launcher", "mpirun", __file__], "install Open MPI or MPICH"),
         (["run", "-n", "2", "--mps", __file__], "MPS needs nvidia-cuda-mps-control"),
+        (["bench", "soak", "all-reduce"], "soak runs alone"),
+        (["bench", "soak", "--hidden", "64"], "takes only --calls"),
+        (["bench", "soak", "--calls", "0"], "must be an integer from 1"),
+        (["bench", "barrier", "--break", "no-exit-barrier"], "are for soak"),
+        (["tune", "soak"], "no algorithms to choose from"),
     ],
 )
 def test_mistakes_get_a_message(monkeypatch, tmp_path, capsys, argv, message):

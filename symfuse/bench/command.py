@@ -15,9 +15,11 @@ from symfuse.bench.formats import FORMATS
 from symfuse.bench.options import (
     COLLECTIVES,
     DECODE_STEP,
+    FLAWS,
     MATMULS,
     OPERATIONS,
     PEERS,
+    SOAK,
     TUNABLE,
     Options,
 )
@@ -39,7 +41,8 @@ _FLOATS = ("bfloat16", "float16", "float32")
 _DTYPES = (*_FLOATS, "float64", "int8", "uint8", "int32", "int64")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _MAX_HIDDEN = 32768
-_NAMES = ", ".join([*OPERATIONS, DECODE_STEP])
+_NAMES = ", ".join([*OPERATIONS, DECODE_STEP, SOAK])
+_SOAK_ONLY = {"total_calls", "seed", "flaw"}
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +74,11 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("-c", "--check", type=lambda text: _at_least(0)(text) > 0, help="0 skips the check")
     add("-o", "--op", dest="reduction", choices=("sum", "avg", "min", "max"), help="default: sum")
     add("--no-rotate", dest="rotate", action="store_false", help="let inputs stay in the L2")
+
+    add = parser.add_argument_group("soak").add_argument
+    add("--calls", dest="total_calls", type=_at_least(1), metavar="N", help="default: ten million")
+    add("--seed", type=_at_least(0), help="of the calls, data and delays (default: 0)")
+    add("--break", dest="flaw", choices=FLAWS, help="mix in a broken all-reduce, to see it caught")
 
     add = parser.add_argument_group("output").add_argument
     add("--plot", type=_writable, metavar="FILE", help="draw the times, such as to times.png")
@@ -132,6 +140,7 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
     given["operations"] = list(dict.fromkeys(args.operations)) or defaults["operations"]
     options = Options(**defaults | PRESETS.get(args.preset, {}) | given)
 
+    _check_soak(options)
     if options.min_bytes and options.max_bytes and options.min_bytes > options.max_bytes:
         _refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
     if (inner := options.intermediate or 0) > _MAX_HIDDEN:
@@ -157,6 +166,21 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
         if options.quant in ("mxfp4", "nvfp4") and options.hidden % 2:
             _refuse(f"{options.quant} needs an even hidden size, not {options.hidden}")
     return options
+
+
+def _check_soak(options: Options) -> None:
+    usual = dataclasses.asdict(Options(operations=[SOAK]))
+    changed = {name for name, value in dataclasses.asdict(options).items() if value != usual[name]}
+    if SOAK not in options.operations:
+        if changed & _SOAK_ONLY:
+            _refuse("--calls, --seed and --break are for soak")
+    elif changed - _SOAK_ONLY - {"device", "timeout"}:
+        _refuse(
+            "soak runs alone, and takes only --calls, --seed, --break, --ranks, --mps, --device "
+            "and --timeout"
+        )
+    if options.seed >= 1 << 64:
+        _refuse(f"--seed must be below 2**64, not {options.seed}")
 
 
 def _start(options: Options, args: argparse.Namespace) -> int:
@@ -188,7 +212,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _operation(text: str) -> str:
-    for name, function in (OPERATIONS | {DECODE_STEP: "decode_step"}).items():
+    for name, function in (OPERATIONS | {DECODE_STEP: "decode_step", SOAK: SOAK}).items():
         if text.replace("-", "_") in (name.replace("-", "_"), function):
             return name
     raise argparse.ArgumentTypeError(f"{text!r} is not one of {_NAMES}")

@@ -26,6 +26,8 @@ OPERATIONS = TUNABLE | {
 OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
 OPERATIONS |= MATMULS
 DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed
+SOAK = "soak"  # checks, and times nothing
+FLAWS = ("no-entry-barrier", "no-exit-barrier")
 
 # In the order they run: those most likely to hang come last.
 PEERS = ("pytorch", "bare-gemm", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
@@ -61,6 +63,10 @@ class Options:
     replays: int = 5
     check: bool = True
     rotate: bool = True
+
+    total_calls: int | None = None
+    seed: int = 0
+    flaw: str | None = None
 
     device: str | None = None
     timeout: float = 120.0

@@ -17,10 +17,11 @@ from symfuse.bench.contender import Contender
 from symfuse.bench.deadline import deadline
 from symfuse.bench.harness import Harness
 from symfuse.bench.lineup import Lineup
-from symfuse.bench.options import Options
+from symfuse.bench.options import SOAK, Options
 from symfuse.bench.plan import plan
 from symfuse.bench.report import Point, Report, is_ours
 from symfuse.bench.slots import slot_bytes
+from symfuse.bench.soak import run as soak
 from symfuse.bench.team import FailedError, Team, UnavailableError
 from symfuse.runtime.version import __version__
 
@@ -28,6 +29,8 @@ from symfuse.runtime.version import __version__
 def main(options: Options) -> int:
     """Returns 1 if symfuse failed or was wrong. What a peer does changes only the report."""
     try:
+        if options.operations == [SOAK]:
+            return soak.main(options)
         with symfuse.init("64MiB", options.device, options.timeout) as ctx:
             if ctx.device.type == "cuda":
                 torch.cuda.synchronize()
