@@ -1,132 +1,191 @@
-"""The host's side of the board: sticky faults, refusals, and the descriptions of calls."""
+"""The host's side of the board: sticky faults, refusals, and which ranks are still there."""
 
 import mmap
+import os
+import textwrap
 import time
-import zlib
-from functools import lru_cache
-from typing import NamedTuple
 
 from symfuse.runtime import layout
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
 from symfuse.runtime.layout import Fault
+from symfuse.runtime.presence import Presence
+from symfuse.runtime.recorder import RECORDER_BYTES, Recorder, read_text
 
 RECORDS_BYTES = max(mmap.PAGESIZE, 8 * layout.MAX_RANKS * layout.RECORD_WORDS)
 """The part that kernels see."""
 
-# After the records, each rank has a table from hashes to the descriptions of its calls.
-_ENTRIES = 2048
-_ENTRY_BYTES = 512
+# After the records, each rank has room for the exception that it left with, and its recorder.
+_NOTE_BYTES = 256
+_RANK_BYTES = _NOTE_BYTES + RECORDER_BYTES
+
+PATIENCE_AFTER_FAULT = 2.0
+"""Seconds. A peer may be stuck, and an error should not wait for it."""
 
 
 def board_bytes(world_size: int) -> int:
-    return RECORDS_BYTES + world_size * _ENTRIES * _ENTRY_BYTES
+    return RECORDS_BYTES + world_size * _RANK_BYTES
 
 
-class Description(NamedTuple):
-    """What ranks must agree on in a call."""
-
-    digest: int
-    text: bytes
-
-
-@lru_cache(maxsize=4096)
-def describe(operation: str, terms: tuple[tuple[str, object], ...]) -> Description:
-    text = f"{operation}({', '.join(f'{name}={value}' for name, value in terms)})".encode()
-    return Description(zlib.crc32(text), text[: _ENTRY_BYTES - 8].ljust(_ENTRY_BYTES - 8, b"\0"))
+def to_ns(seconds: float) -> int:
+    """A time limit as kernels take it."""
+    return int(min(seconds * 1e9, 1 << 62))
 
 
 class Board:
-    def __init__(self, memory: mmap.mmap, rank: int, world_size: int, timeout: float) -> None:
-        self._memory, self._rank, self._timeout = memory, rank, timeout
-        self._words = memoryview(memory).cast("q")
-        self._records = self._words[: world_size * layout.RECORD_WORDS]
-        self._verdicts = self._column(layout.VERDICT)
+    def __init__(
+        self,
+        memory: mmap.mmap,
+        rank: int,
+        world_size: int,
+        timeout: float,
+        presence: Presence | None = None,
+    ) -> None:
+        self.rank, self.timeout = rank, timeout
+        self.reported = False
+        """Whether this rank's program has been given the fault."""
+        self._presence, self._pid = presence or Presence(rank), os.getpid()
+        whole = memoryview(memory)
+        self._records = whole.cast("q")[: world_size * layout.RECORD_WORDS]
+        self._verdicts, self._closed = self._column(layout.VERDICT), self._column(layout.CLOSED)
+        starts = range(RECORDS_BYTES, board_bytes(world_size), _RANK_BYTES)
+        self._notes = [whole[start : start + _NOTE_BYTES] for start in starts]
+        self._recorders = [Recorder(whole[s + _NOTE_BYTES : s + _RANK_BYTES]) for s in starts]
+        self.sign = self._recorders[rank].sign
 
     def _column(self, field: int) -> memoryview:
         """One field of every rank's record."""
         return self._records[field :: layout.RECORD_WORDS]
 
-    def _entry(self, rank: int, digest: int) -> int:
-        return RECORDS_BYTES + (rank * _ENTRIES + digest % _ENTRIES) * _ENTRY_BYTES
-
-    def sign(self, count: int, description: Description) -> int:
-        """The signature of a call. Its description is posted, for any rank's error to quote."""
-        digest, text = description
-        entry = self._entry(self._rank, digest)
-        if self._words[entry // 8] != digest:
-            self._memory[entry + 8 : entry + _ENTRY_BYTES] = text
-            self._words[entry // 8] = digest
-        return (count & layout.COUNT_MASK) << layout.COUNT_SHIFT | digest
-
-    def _quote(self, rank: int, signature: int) -> str:
-        count, digest = signature >> layout.COUNT_SHIFT & layout.COUNT_MASK, signature & 0xFFFFFFFF
-        entry = self._entry(rank, digest)
-        if self._words[entry // 8] != digest:
-            return f"call {count}"  # A graph outlived its description.
-        text = self._memory[entry + 8 : entry + _ENTRY_BYTES].rstrip(b"\0").decode(errors="replace")
-        return f"call {count}, {text}"
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the rank, and so must not speak for it."""
+        return os.getpid() != self._pid
 
     def refuse(self, first: int, last: int) -> None:
         """Tell peers that wait in these calls that this rank will not come."""
         first, last = first & layout.COUNT_MASK, last & layout.COUNT_MASK
-        self._column(layout.REFUSED)[self._rank] = 1 << 48 | first << 24 | last
+        self._column(layout.REFUSED)[self.rank] = 1 << 48 | first << 24 | last
+
+    def _has_refused(self, rank: int, signature: int) -> bool:
+        run, count = self._column(layout.REFUSED)[rank], signature >> layout.COUNT_SHIFT
+        first = run >> 24
+        return run != 0 and (count - first) & layout.COUNT_MASK <= (run - first) & layout.COUNT_MASK
 
     def forget_refusals(self) -> None:
-        self._column(layout.REFUSED)[self._rank] = 0
+        self._column(layout.REFUSED)[self.rank] = 0
 
-    def abandon(self) -> None:
+    def abandon(self, cause: BaseException | None = None) -> None:
         """End every wait on every rank."""
-        if not self.failed():
-            self._verdicts[self._rank] = Fault.ABANDONED << 8
+        if self.failed() or self.is_inherited():
+            return
+        note = f"{type(cause).__name__}: {cause}".removesuffix(": ") if cause else "an exception"
+        text = note.partition("\n")[0].encode(errors="replace")[:_NOTE_BYTES]
+        self._notes[self.rank][: len(text)] = text
+        self._verdicts[self.rank] = Fault.ABANDONED << 8
+
+    def say_compiling(self) -> None:
+        self._column(layout.COMPILING)[self.rank] += 1
+
+    def peers_compiling(self) -> int:
+        """A number that grows while any peer compiles."""
+        column = self._column(layout.COMPILING)
+        return sum(column) - column[self.rank]
+
+    def set_patience(self, seconds: float) -> None:
+        """How long this rank's waits may take from now on, those under way included."""
+        self._column(layout.EXTRA_NS)[self.rank] = to_ns(seconds) - to_ns(self.timeout)
+
+    def find_dead(self) -> list[int]:
+        """The ranks whose process ended with the context open. Waits for them then fail."""
+        for rank in range(len(self._closed)):
+            # A rank that closes says so before it lets go, hence the order of these two.
+            if self._presence.is_gone(rank) and not self._closed[rank]:
+                self._closed[rank] = layout.DIED
+        return [rank for rank, how in enumerate(self._closed) if how == layout.DIED]
+
+    def say_closed(self) -> None:
+        self._closed[self.rank] = layout.LEFT
 
     def leave(self, patience: float) -> list[int]:
-        """Mark this rank closed, wait for the others, and return those that did not close."""
-        closed = self._column(layout.CLOSED)
-        closed[self._rank] = 1
+        """Close, wait for the others to close or die, and return those that did neither."""
+        self.say_closed()
         deadline = time.monotonic() + patience
-        while not all(closed) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        return [rank for rank, done in enumerate(closed) if not done]
+        try:
+            while True:
+                self.find_dead()
+                if all(self._closed) or (now := time.monotonic()) > deadline:
+                    return [rank for rank, how in enumerate(self._closed) if not how]
+                if self.failed():
+                    deadline = min(deadline, now + PATIENCE_AFTER_FAULT)
+                time.sleep(0.001)
+        finally:
+            self._presence.close()
 
     def failed(self) -> bool:
         return any(self._verdicts)
 
     def error(self) -> SymfuseError:
+        kind, message = self._diagnose()
+        return kind(f"{message}\n{self.flight_record()}")
+
+    def flight_record(self) -> str:
+        """Every rank's last calls. Ranks with the same story share it."""
+        stories: dict[tuple[str, tuple[str, ...]], list[int]] = {}
+        for rank, recorder in enumerate(self._recorders):
+            stories.setdefault((self._state(rank), recorder.last_calls()), []).append(rank)
+        lines = ["Last calls, by rank:"]
+        for (state, calls), ranks in stories.items():
+            lines.append(f"  {', '.join(map(str, ranks))}{state}:")
+            lines.append(textwrap.indent("\n".join(calls) or "none", "    "))
+        return "\n".join(lines)
+
+    def _state(self, rank: int) -> str:
+        if how := self._closed[rank]:
+            return " (dead)" if how == layout.DIED else " (closed)"
+        return " (stopped)" if self._presence.is_stopped(rank) else ""
+
+    def _diagnose(self) -> tuple[type[SymfuseError], str]:
         """The most telling fault that any rank has posted, this rank's own if that is as good."""
-        verdicts = self._verdicts.tolist()
+        verdicts, dead = self._verdicts.tolist(), self.find_dead()
         faults = [divmod(verdict, 256) for verdict in verdicts]
 
         def telling(rank: int) -> tuple[bool, int, bool, bool]:
-            # A peer may have closed because of another fault, and is then not to blame.
+            # A peer may have closed or died because of another fault, and is then not to blame.
             fault, peer = faults[rank]
-            return fault not in (0, Fault.ABSENT), fault, not verdicts[peer], rank == self._rank
+            return fault not in (0, Fault.ABSENT), fault, not verdicts[peer], rank == self.rank
 
         rank = max(range(len(verdicts)), key=telling)
         fault, peer = faults[rank]
-        call = self._quote(rank, self._column(layout.OWN_SIGNATURE)[rank])
+        signature = self._column(layout.OWN_SIGNATURE)[rank]
+        call = self._recorders[rank].quote(signature)
         if fault == Fault.MISMATCH:
-            theirs = self._quote(peer, self._column(layout.PEER_SIGNATURE)[rank])
-            return MismatchError(f"ranks disagree:\n  rank {rank}: {call}\n  rank {peer}: {theirs}")
+            theirs = self._recorders[peer].quote(self._column(layout.PEER_SIGNATURE)[rank])
+            return MismatchError, f"ranks disagree:\n  rank {rank}: {call}\n  rank {peer}: {theirs}"
         if fault == Fault.SIZES:
-            return MismatchError(
+            return MismatchError, (
                 f"in {call}, rank {peer} sends another size than rank {rank} expects from it"
             )
+        if fault in (Fault.ABSENT, Fault.TIMEOUT):
+            # A rank that died with a fault of its own, or after a refusal, is not the cause.
+            lost = [other for other in dead if not verdicts[other]]
+            if lost and not (fault == Fault.ABSENT and self._has_refused(peer, signature)):
+                names = " and ".join(f"rank {other}" for other in lost)
+                return PeerTimeoutError, f"{names} died, and rank {rank} waited in {call}"
         if fault == Fault.ABSENT:
-            return MismatchError(
+            return MismatchError, (
                 f"rank {rank} made {call}, but rank {peer} refused it or had closed its context"
             )
         if fault == Fault.TIMEOUT:
             late = f"rank {peer}" if peer != rank else "a program that waited for a peer"
-            return PeerTimeoutError(f"rank {rank} waited {self._timeout:g} s for {late} in {call}")
+            return PeerTimeoutError, f"rank {rank} waited {self.timeout:g} s for {late} in {call}"
         if fault == Fault.OVERLAP:
-            return SymfuseError(
+            return SymfuseError, (
                 f"on rank {rank}, {call} overlapped another call on the same context: "
                 "order graph replays with other work, or give each stream its own context"
             )
         if fault == Fault.EXPERT:
             stray = self._column(layout.STRAY_ID)[rank]
-            return SymfuseError(
+            return SymfuseError, (
                 f"rank {rank}'s topk_ids has the id {stray}, which is neither -1 nor an expert's, "
                 f"in {call}"
             )
-        return SymfuseError(f"rank {rank} left the context with an exception")
+        return SymfuseError, f"rank {rank} left the context with {read_text(self._notes[rank])}"

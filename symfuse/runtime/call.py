@@ -3,20 +3,22 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+from torch._C._profiler import _RecordFunctionFast
+from torch.autograd import profiler
 
 from symfuse.runtime import kernels, layout
-from symfuse.runtime.board import describe
 from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.heap import MAX_WORKSPACE
 from symfuse.runtime.parameters import Address
+from symfuse.runtime.recorder import describe
 from symfuse.runtime.sizes import ceil_div, format_size
-from symfuse.runtime.streams import StreamOrder
+from symfuse.runtime.streams import StreamOrder, wait_interruptibly
 from symfuse.runtime.tape import TAPE
 
 # All ones is a NaN in every other floating-point type that has one.
@@ -35,23 +37,35 @@ class Calls:
         self.count = 0
         self.refusing_since: int | None = None
         self.last_refused = 0
-        self.reported = False
         self.lent_workspace = False
         self.paths: Counter[tuple[str, str]] = Counter()
         self.nbytes: Counter[str] = Counter()
         self.scripts: dict[Hashable, Any] = {}
         """What `repeat.py` keeps of earlier calls."""
 
+    @property
+    def reported(self) -> bool:
+        return self.fabric.board.reported
+
     def raise_if_failed(self) -> None:
         if self.fabric.board.failed():
-            self.reported = True
+            self.fabric.board.reported = True
             raise self.fabric.board.error()
+
+    def synchronize(self) -> None:
+        """Wait for the device. Ctrl-C abandons the context, which ends the kernels that wait."""
+        fabric = self.fabric
+        if fabric.device.type != "cpu":
+            wait_interruptibly(fabric.provider.synchronize, fabric.board.abandon)
 
     def shut_down(self) -> None:
         """Finish queued work, and unmap the peers."""
         fabric = self.fabric
-        with fabric.mappings:
-            fabric.provider.synchronize()
+        if fabric.board.is_inherited():
+            return
+        with ExitStack() as last, fabric.mappings:
+            last.callback(fabric.board.say_closed)
+            self.synchronize()
             if self.streams.has_captured():
                 # A graph may outlive the context. Its kernels then find failed lanes, and give NaN.
                 lanes = fabric.signal_region.view(0, 8 * layout.PACKETS).view(torch.int64)
@@ -68,7 +82,7 @@ class Call:
     It counts even if the arguments are refused, so a later call never pairs with an earlier one.
     """
 
-    __slots__ = ("_calls", "_recorded", "fabric", "launched", "operation")
+    __slots__ = ("_calls", "_range", "_recorded", "fabric", "launched", "operation")
 
     def __init__(self, calls: Calls, operation: str) -> None:
         self._calls, self.fabric, self.operation = calls, calls.fabric, operation
@@ -76,13 +90,28 @@ class Call:
         self._recorded: tuple[str, int] | None = None
 
     def __enter__(self) -> "Call":
-        self._calls.raise_if_failed()
-        self._calls.lock.acquire()
-        self._calls.count += 1
+        calls = self._calls
+        try:
+            calls.raise_if_failed()
+        except SymfuseError as fault:
+            raise type(fault)(f"{self.operation} cannot run: {fault}") from None
+        calls.lock.acquire()
+        calls.count += 1
+        self._range = None
+        if profiler._is_profiler_enabled:  # `record_function` costs microseconds even when off.
+            self._range = _RecordFunctionFast(f"symfuse.{self.operation}")
+            self._range.__enter__()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: Any, _: object) -> None:
         calls = self._calls
+        if self._range is not None:
+            self._range.__exit__(None, None, None)
+        if kind is not None and not issubclass(kind, Exception):
+            self.fabric.board.abandon(error)  # Ctrl-C, perhaps halfway through a kernel.
+        elif not self.launched:
+            terms = (("refused", kind.__name__),) if kind else ()
+            self.fabric.board.sign(calls.count, describe(self.operation, terms))
         if kind is None and self._recorded:
             path, nbytes = self._recorded
             calls.paths[self.operation, path] += 1

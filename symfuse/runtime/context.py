@@ -13,6 +13,7 @@ import triton
 
 from symfuse.runtime import layout
 from symfuse.runtime.arch import DeviceLike
+from symfuse.runtime.board import PATIENCE_AFTER_FAULT
 from symfuse.runtime.call import Call, Calls
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
@@ -21,8 +22,6 @@ from symfuse.runtime.errors import PeerTimeoutError, SymfuseError
 from symfuse.runtime.fabric import connect
 from symfuse.runtime.rendezvous import Rendezvous
 from symfuse.runtime.streams import outside_capture
-
-_PATIENCE_AFTER_FAULT = 2.0  # Seconds. A peer may be dead, and the error should not wait for it.
 
 by_name: "weakref.WeakValueDictionary[str, Context]" = weakref.WeakValueDictionary()
 """A compiled graph cannot hold a context, so it holds its name."""
@@ -47,7 +46,8 @@ class Context:
         heap_size: bytes, or a string such as "256MiB". A quarter, up to 64 MiB, is the workspace
             through which ordinary tensors stream. The rest serves `empty` and `zeros`.
         device: the current GPU if None and there is one, else the CPU.
-        timeout: seconds that any one wait for a peer may take.
+        timeout: seconds that any one wait for a peer may take. A dead peer is noticed sooner, and
+            one that compiles gets longer.
         programs: the most programs that a kernel may have. By default the GPU's processors,
             divided among the ranks on it. Contexts that run at once should share that number.
     """
@@ -77,6 +77,7 @@ class Context:
         self._hardware, self._ranks_per_gpu = fabric.hardware, fabric.ranks_per_gpu
         self._calls: Calls | None = Calls(fabric)
         self._paths, self._nbytes = self._calls.paths, self._calls.nbytes
+        self._dead: list[int] = []
         self._on_close = ExitStack()
         self._shut_down = weakref.finalize(self, outside_capture, self._calls.shut_down)
         self._shut_down.atexit = False  # An exiting process should not wait for absent peers.
@@ -151,8 +152,13 @@ class Context:
     def synchronize(self) -> None:
         """Wait for the device's queued work, and raise if any call has failed on any rank."""
         calls = self._open_calls()
-        calls.fabric.provider.synchronize()
+        calls.synchronize()
         calls.raise_if_failed()
+
+    def survivors(self) -> list[int]:
+        """The ranks whose process has not died, or had not by the time that `close` returned."""
+        dead = self._calls.fabric.board.find_dead() if self._calls else self._dead
+        return [rank for rank in range(self.world_size) if rank not in dead]
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """Calls, bytes and paths taken, by operation. Graph replays are not counted."""
@@ -172,28 +178,33 @@ class Context:
 
     def _close(self, quietly: bool) -> None:
         calls, self._calls = self._calls, None
-        if calls is None:
+        if calls is None or calls.fabric.board.is_inherited():
             return
         board = calls.fabric.board
         del self.group  # Held past its destruction, a Gloo group can abort the process at exit.
         with self._on_close:
             self._shut_down()
             # Memory should outlive the peers' mappings of it, so wait for them to let go.
-            hurry = quietly or board.failed()
-            missing = board.leave(_PATIENCE_AFTER_FAULT if hurry else self._timeout)
+            missing = board.leave(PATIENCE_AFTER_FAULT if quietly else self._timeout)
+            self._dead = board.find_dead()
         if quietly or calls.reported:
             return
         calls.raise_if_failed()
         if missing:
-            raise PeerTimeoutError(f"rank {missing[0]} did not close within {self._timeout:g} s")
+            raise PeerTimeoutError(
+                f"rank {missing[0]} did not close within {self._timeout:g} s\n"
+                + board.flight_record()
+            )
 
     def __enter__(self) -> "Context":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: Any = None, *_: object) -> None:
+        if isinstance(error, SystemExit) and not error.code:
+            kind = None  # Peers may still be in their last call.
         # Peers already know of a refusal, and give the better error for it.
         if kind is not None and self._calls and not self._calls.refusing_since:
-            self._calls.fabric.board.abandon()
+            self._calls.fabric.board.abandon(error)
         self._close(quietly=kind is not None)
 
 

@@ -6,7 +6,7 @@ class SymfuseError(RuntimeError):
 
 
 class PeerTimeoutError(SymfuseError):
-    """A rank did not arrive within the context's timeout."""
+    """A rank did not arrive within the context's timeout, or died and so never will."""
 
 
 class MismatchError(SymfuseError):

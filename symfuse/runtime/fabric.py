@@ -11,18 +11,21 @@ import torch
 
 from symfuse.runtime import layout, tuning
 from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
-from symfuse.runtime.board import RECORDS_BYTES, Board, board_bytes
-from symfuse.runtime.errors import MismatchError, UnsupportedDeviceError
+from symfuse.runtime.board import RECORDS_BYTES, Board, board_bytes, to_ns
+from symfuse.runtime.errors import MismatchError, SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.heap import Heap, workspace_size
 from symfuse.runtime.memory import provider_for
 from symfuse.runtime.memory.cpu import HostRegion, address_of, map_host_region
 from symfuse.runtime.memory.provider import Provider, Region
 from symfuse.runtime.parameters import Ints
+from symfuse.runtime.presence import Presence
 from symfuse.runtime.rendezvous import Rendezvous
-from symfuse.runtime.sizes import parse_size
+from symfuse.runtime.sizes import format_size, parse_size
 from symfuse.runtime.version import __version__
+from symfuse.runtime.watchdog import open_contexts, watching
 
 MIN_HEAP = 1 << 20
+MAX_CONTEXTS = 128
 _MIN_SLOT = 1 << 10
 
 
@@ -53,7 +56,7 @@ class Fabric:
     signals: Ints
     board_address: int
     mappings: ExitStack
-    """Closing it unmaps all that this rank does not own."""
+    """Closing it unmaps all that this rank does not own, and stops the watchdog."""
 
 
 def connect(
@@ -64,6 +67,22 @@ def connect(
     programs: int | None,
 ) -> Fabric:
     """Collective. Work that can fail runs inside `meeting.step`, so that it fails on all ranks."""
+    presence = Presence(meeting.rank)
+    try:
+        return _connect(meeting, presence, heap_size, device_like, timeout, programs)
+    except BaseException:
+        presence.close()  # Peers that still wait for this rank then stop.
+        raise
+
+
+def _connect(
+    meeting: Rendezvous,
+    presence: Presence,
+    heap_size: int | str,
+    device_like: DeviceLike,
+    timeout: float,
+    programs: int | None,
+) -> Fabric:
     rank, world_size = meeting.rank, meeting.world_size
 
     with meeting.step("introduce") as introductions:
@@ -72,6 +91,11 @@ def connect(
         device = resolve_device(device_like)
         arch = arch_of(device)
         provider = provider_for(device, arch)
+        if size > provider.capacity:
+            raise ValueError(
+                f"heap_size must be at most {device}'s {format_size(provider.capacity)} of memory, "
+                f"got {format_size(size)}"
+            )
         introductions.offer = {
             "version": __version__,
             "heap_size": size,
@@ -82,6 +106,7 @@ def connect(
             "name": provider.name,
             "gpu": provider.identity,
             "processors": provider.processors,
+            "presence": presence.handle,
         }
     peers = introductions.results
     _check_agreement(peers)
@@ -91,6 +116,10 @@ def connect(
     mailboxes = workspace_size(size) // (2 * world_size)
     programs = min(_budget(peers, ranks_per_gpu, programs), mailboxes // _MIN_SLOT)
 
+    with meeting.step("greet"):
+        presence.greet([peer["presence"] for peer in peers])
+        meeting.is_gone = presence.is_gone
+
     with meeting.step("allocate") as allocations:
         for other, peer in enumerate(peers):
             if not provider.can_reach(peer["gpu"]):
@@ -99,12 +128,15 @@ def connect(
                 )
         heap = provider.allocate(size)
         signals = provider.allocate(layout.signal_bytes(world_size), signals=True)
-        allocations.offer = {"heap": heap.handle, "signals": signals.handle}
+        secrets = {"heap": heap.handle, "signals": signals.handle}
         if rank == 0:
             board_region = HostRegion(board_bytes(world_size))
-            allocations.offer["board"] = board_region.handle
-            allocations.offer["choices"] = tuning.load(hardware, world_size)
-    handles = allocations.results  # All memory was zeroed before its handle was offered.
+            secrets["board"] = board_region.handle
+            allocations.offer = tuning.load(hardware, world_size)
+        # Any user may be able to read the store, and a GPU's handle is all it takes to map memory.
+        presence.confide(secrets)
+    # All memory was zeroed before its handle was confided.
+    handles = [presence.secrets_of(other) for other in range(world_size)]
 
     with ExitStack() as mappings:
 
@@ -116,8 +148,10 @@ def connect(
 
         with meeting.step("attach"):
             heaps, all_signals = attach(heap, "heap"), attach(signals, "signals")
-            board = map_host_region(handles[0]["board"])
-            records = mappings.enter_context(provider.expose(address_of(board), RECORDS_BYTES))
+            memory = map_host_region(handles[0]["board"])
+            records = mappings.enter_context(provider.expose(address_of(memory), RECORDS_BYTES))
+            board = Board(memory, rank, world_size, timeout, presence)
+            mappings.enter_context(watching(board))
 
         return Fabric(
             world_size=world_size,
@@ -126,14 +160,14 @@ def connect(
             slot_bytes=mailboxes // programs // 256 * 256,
             ranks_per_gpu=ranks_per_gpu,
             hardware=hardware,
-            choices=handles[0]["choices"],
+            choices=allocations.results[0],
             rank=rank,
             device=device,
-            timeout_ns=min(int(timeout * 1e9), 1 << 62),
+            timeout_ns=to_ns(timeout),
             provider=provider,
             heap=Heap(heap, size),
             signal_region=signals,
-            board=Board(board, rank, world_size, timeout),
+            board=board,
             heaps=heaps,
             signals=all_signals,
             board_address=records,
@@ -144,6 +178,8 @@ def connect(
 def _check_request(world_size: int, heap_size: int, programs: int | None) -> None:
     if world_size > layout.MAX_RANKS:
         raise ValueError(f"a context has at most {layout.MAX_RANKS} ranks, got {world_size}")
+    if open_contexts() >= MAX_CONTEXTS:
+        raise SymfuseError(f"a process has at most {MAX_CONTEXTS} open contexts: close some")
     if heap_size < MIN_HEAP:
         raise ValueError(f"heap_size must be at least 1MiB, got {heap_size} bytes")
     if programs is not None and not (type(programs) is int and 0 < programs <= layout.MAX_PROGRAMS):

@@ -45,8 +45,13 @@ VERDICT: Final = 0  # Fault << 8 | peer. Written last: it publishes the next two
 OWN_SIGNATURE: Final = 1
 PEER_SIGNATURE: Final = 2
 REFUSED: Final = 3  # 1 << 48 | first << 24 | last count of the latest run of refused calls.
-CLOSED: Final = 4
+CLOSED: Final = 4  # Zero, LEFT, or DIED, which a peer's host writes.
 STRAY_ID: Final = 5  # An expert id that is out of range. Written before the verdict.
+EXTRA_NS: Final = 6  # What this rank's watchdog adds to its timeout. It may be negative.
+COMPILING: Final = 7  # It grows while the rank compiles. Only hosts read it.
+
+LEFT: Final = 1
+DIED: Final = 2
 
 
 class Fault(IntEnum):
@@ -56,7 +61,7 @@ class Fault(IntEnum):
     POISONED = 2  # This rank failed earlier, or another one has.
     ABANDONED = 3
     TIMEOUT = 4
-    ABSENT = 5  # The peer refused the call, or closed its context.
+    ABSENT = 5  # The peer refused the call, closed its context, or died.
     MISMATCH = 6
     SIZES = 7  # The peer sends more or less than this rank expects.
     OVERLAP = 8

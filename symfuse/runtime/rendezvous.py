@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,12 @@ import torch.distributed as dist
 from symfuse.runtime import errors
 
 _POLL_SECONDS = 0.002
+_MAX_REPORT_BYTES = 1 << 20
+_MAX_MESSAGE = 2000
+_ERRORS = {kind.__name__: kind for kind in errors.SymfuseError.__subclasses__()}
+
+_posted: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[str]]" = weakref.WeakKeyDictionary()
+"""This rank's keys in each group's store."""
 
 
 @dataclass
@@ -27,6 +34,9 @@ class Rendezvous:
         self.rank, self.world_size = group.rank(), group.size()
         self._store = group.get_group_store()
         self._timeout = timeout
+        self._posted = _posted.setdefault(group, [])
+        self.is_gone: Callable[[int], bool] = lambda rank: False
+        """Whether a rank is known to have died, once there is a way to tell."""
         # A group can carry many contexts, which its ranks create in the same order.
         self._context = self._store.add(f"symfuse/contexts/{self.rank}", 1)
 
@@ -37,23 +47,48 @@ class Rendezvous:
         step = Step()
         try:
             yield step
-        except Exception as error:
-            report = {"error": type(error).__name__, "message": str(error)}
-            self._store.set(keys[self.rank], json.dumps(report))
+        except BaseException as error:
+            kind = type(error).__name__
+            self._post(
+                keys[self.rank], {"error": kind, "message": str(error)[:_MAX_MESSAGE] or kind}
+            )
             raise
-        self._store.set(keys[self.rank], json.dumps({"result": step.offer}))
+        self._post(keys[self.rank], {"result": step.offer})
         deadline = time.monotonic() + self._timeout
-        step.results = [self._read(rank, key, deadline) for rank, key in enumerate(keys)]
+        step.results = [self._read(rank, keys, deadline) for rank in range(self.world_size)]
+        while (
+            len(self._posted) > 1
+        ):  # Every rank has come this far, so none reads the earlier ones.
+            self._store.delete_key(self._posted.pop(0))
 
-    def _read(self, rank: int, key: str, deadline: float) -> Any:
-        while not self._store.check([key]):
+    def _post(self, key: str, report: dict[str, Any]) -> None:
+        self._store.set(key, json.dumps(report))
+        self._posted.append(key)
+
+    def _read(self, rank: int, keys: list[str], deadline: float) -> Any:
+        while not self._store.check([keys[rank]]):
+            for other, key in enumerate(keys):
+                if self.is_gone(other) and not self._store.check([key]):
+                    raise errors.PeerTimeoutError(
+                        f"rank {other} died or quit while joining the context"
+                    )
             if time.monotonic() > deadline:
                 raise errors.PeerTimeoutError(
                     f"rank {rank} did not join the context within {self._timeout:g} s"
                 )
             time.sleep(_POLL_SECONDS)
-        report = json.loads(self._store.get(key))
-        if "error" in report:
-            kind = getattr(errors, report["error"], errors.SymfuseError)
-            raise kind(f"rank {rank} could not join the context: {report['message']}")
-        return report["result"]
+        return _parse(rank, self._store.get(keys[rank]))
+
+
+def _parse(rank: int, text: bytes) -> Any:
+    try:
+        report = json.loads(text) if len(text) <= _MAX_REPORT_BYTES else None
+    except (ValueError, RecursionError):
+        report = None
+    match report:
+        case {"result": result}:
+            return result
+        case {"error": str(name), "message": str(message)}:
+            kind = _ERRORS.get(name, errors.SymfuseError)
+            raise kind(f"rank {rank} could not join the context: {message}")
+    raise errors.SymfuseError(f"rank {rank}'s start-up message is not symfuse's JSON of up to 1MiB")

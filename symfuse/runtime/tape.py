@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from symfuse.runtime.board import Description
+from symfuse.runtime.recorder import Description
 
 
 @dataclass(slots=True)

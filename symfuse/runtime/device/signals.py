@@ -106,18 +106,20 @@ def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor) -> Wait:
         now = tl.max(tl.zeros_like(verdicts) + clock_ns(link.frame.arch))
         since, looked = tl.where(since == 0, now, since), tl.where(looked == 0, now, looked)
         if now - looked > _LOOK_EVERY_NS:
-            late = now - since > link.frame.timeout_ns
-            verdict = tl.where(late, verdict - WAITING + _TIMEOUT, verdict)
-            verdict, looked = tl.max(tl.maximum(verdict, _read_board(link))), now
+            verdict, looked = tl.max(_read_board(link, verdict, now - since)), now
     return Wait(verdict, polls, since, looked)
 
 
 @triton.jit
-def _read_board(link: Link) -> tl.tensor:
-    """For each thread, the verdict that its rank's record calls for."""
+def _read_board(link: Link, verdict: tl.tensor, waited_ns: tl.tensor) -> tl.tensor:
+    """For each thread, `verdict` or the graver one that its rank's record calls for."""
     frame = link.frame
     thread, is_peer = _peers(link)
     record = (frame.board + thread * (8 * layout.RECORD_WORDS)).to(tl.pointer_type(tl.int64))
+    extra_ns = load_word(record + layout.EXTRA_NS, thread == frame.rank, "relaxed", frame.arch)
+    late = (thread == frame.rank) & (waited_ns > frame.timeout_ns + extra_ns)
+    verdicts = tl.where(late, verdict - WAITING + _TIMEOUT, verdict)
+
     failed = load_word(record + layout.VERDICT, thread < len(frame.heaps), "relaxed", frame.arch)
     refused = load_word(record + layout.REFUSED, is_peer, "relaxed", frame.arch)
     closed = load_word(record + layout.CLOSED, is_peer, "acquire", frame.arch)
@@ -127,7 +129,8 @@ def _read_board(link: Link) -> tl.tensor:
     gone = (closed != 0) | ((refused != 0) & in_run)
     # The peer may have signalled and then closed since the last poll, so look once more.
     absent = gone & (read_signals(link, "relaxed") != 0)
-    return tl.where(absent, _ABSENT + thread, tl.where(failed != 0, _POISONED, 0))
+    posted = tl.where(absent, _ABSENT + thread, tl.where(failed != 0, _POISONED, 0))
+    return tl.maximum(verdicts, posted)
 
 
 @triton.jit

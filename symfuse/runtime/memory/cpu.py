@@ -4,39 +4,73 @@ import ctypes
 import mmap
 import os
 import platform
+import re
+import secrets
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from io import FileIO
 
 import torch
 
-from symfuse.runtime.errors import SymfuseError
+from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 
 
 def address_of(memory: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def map_host_region(handle: str) -> mmap.mmap:
+def create_shared_file() -> tuple[FileIO, str]:
+    """A file that only this user can open, and the handle with which another process does."""
+    name = f"symfuse-{secrets.token_hex(8)}"
+    file = FileIO(os.memfd_create(name), "r+")
+    os.fchmod(file.fileno(), 0o600)
+    return file, f"{os.getpid()}:{file.fileno()}:{name}"
+
+
+def pid_of(handle: str) -> int:
+    return int(handle.partition(":")[0])
+
+
+def open_shared_file(handle: str, owner: str = "a peer") -> FileIO:
+    """Open what `create_shared_file` made, and nothing else, whatever the handle says."""
+    if not (parts := re.fullmatch(r"(\d+):(\d+):(symfuse-[0-9a-f]{16})", handle)):
+        raise SymfuseError(f"{owner} sent {handle[:80]!r}, which is no handle of shared memory")
+    pid, descriptor, name = parts.groups()
+
+    def check(path: str) -> None:
+        # In another PID namespace, or once the peer has died, these numbers mean another file.
+        if not os.readlink(path).startswith(f"/memfd:{name}"):
+            raise FileNotFoundError(f"process {pid} does not have it")
+        if os.stat(path).st_uid != os.geteuid():
+            raise PermissionError("it is another user's")
+
     try:
-        with open(handle, "r+b") as file:
-            return mmap.mmap(file.fileno(), 0)
+        check(path := f"/proc/{pid}/fd/{descriptor}")
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(FileIO(path, "r+"))
+            check(f"/proc/self/fd/{file.fileno()}")  # It may have changed in between.
+            on_failure.pop_all()
     except OSError as error:
-        raise SymfuseError(
-            f"cannot map a peer's shared memory ({error}): "
-            "ranks must run as one user, in one PID namespace"
+        raise UnsupportedDeviceError(
+            f"cannot open the shared memory of {owner} ({error}): "
+            "ranks must be alive, and run as one user in one PID namespace"
         ) from error
+    return file
+
+
+def map_host_region(handle: str) -> mmap.mmap:
+    with open_shared_file(handle) as file:
+        return mmap.mmap(file.fileno(), 0)
 
 
 class HostRegion:
     def __init__(self, nbytes: int) -> None:
-        descriptor = os.memfd_create("symfuse")
-        weakref.finalize(self, os.close, descriptor)
-        os.fchmod(descriptor, 0o600)
-        os.ftruncate(descriptor, nbytes)
-        self._memory = mmap.mmap(descriptor, nbytes)
+        file, self.handle = create_shared_file()
+        weakref.finalize(self, file.close)
+        file.truncate(nbytes)
+        self._memory = mmap.mmap(file.fileno(), nbytes)
         self.address = address_of(self._memory)
-        self.handle = f"/proc/{os.getpid()}/fd/{descriptor}"
 
     def view(self, offset: int, nbytes: int) -> torch.Tensor:
         return torch.frombuffer(self._memory, dtype=torch.uint8, count=nbytes, offset=offset)
@@ -48,6 +82,7 @@ class CpuProvider:
     # The interpreter runs programs one after another, so more are only slower. Two keep the
     # split of work between programs under test.
     processors = 2
+    capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def allocate(self, nbytes: int, *, signals: bool = False) -> HostRegion:
         return HostRegion(nbytes)

@@ -69,6 +69,7 @@ class GpuProvider:
         self.name: str = properties.name
         self.identity = _identity(device)
         self.processors: int = properties.multi_processor_count
+        self.capacity: int = properties.total_memory
 
     def allocate(self, nbytes: int, *, signals: bool = False) -> GpuRegion:
         return GpuRegion(self._device, self._driver, nbytes, signals)

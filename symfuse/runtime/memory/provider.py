@@ -11,7 +11,7 @@ class Region(Protocol):
 
     address: int
     handle: str
-    """What another process passes to `Provider.attach`."""
+    """What another process passes to `Provider.attach`. Keep a GPU's from other users."""
 
     def view(self, offset: int, nbytes: int) -> torch.Tensor:
         """A uint8 tensor over part of the region, with a storage of its own."""
@@ -24,6 +24,8 @@ class Provider(Protocol):
     """Equal in processes that share a GPU. Empty on the CPU."""
     processors: int
     """How many programs of any kernel are sure to run at once."""
+    capacity: int
+    """The device's memory, in bytes."""
 
     def allocate(self, nbytes: int, *, signals: bool = False) -> Region:
         """`signals` asks for memory that running kernels can poll."""
