@@ -20,9 +20,11 @@ from symfuse.comms.move import Move, launch_move, move_costs
 from symfuse.comms.plan import Parts
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 
 @repeatable
+@may_span
 def all_gather(
     x: torch.Tensor,
     ctx: Context,

@@ -30,6 +30,7 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, with_fault
 from symfuse.runtime.layout import Fault
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 _SIZES = tl.constexpr(Fault.SIZES.value)
 
@@ -104,6 +105,7 @@ def _equal_sizes(total: int, world_size: int) -> tuple[int, ...]:
 
 
 @repeatable
+@may_span
 def all_to_all(
     x: torch.Tensor,
     ctx: Context,

@@ -33,6 +33,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -92,6 +93,7 @@ def _relay(
 
 
 @repeatable
+@may_span
 def broadcast(
     x: torch.Tensor, ctx: Context, *, src: int = 0, algorithm: str | None = None
 ) -> torch.Tensor:

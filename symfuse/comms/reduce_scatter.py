@@ -27,6 +27,7 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -95,6 +96,7 @@ def launch_scatter(
 
 
 @repeatable
+@may_span
 def reduce_scatter(
     x: torch.Tensor,
     ctx: Context,

@@ -23,6 +23,7 @@ from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -61,6 +62,7 @@ def _all_gather_quant_kernel(
 
 
 @repeatable
+@may_span
 def all_gather_quant(
     x: torch.Tensor,
     ctx: Context,

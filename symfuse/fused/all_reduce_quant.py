@@ -27,6 +27,7 @@ from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.reduce import average
 from symfuse.runtime.parameters import Pointer
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 _CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
 
@@ -107,6 +108,7 @@ def _launch(
 
 
 @repeatable
+@may_span
 def all_reduce(
     x: torch.Tensor,
     ctx: Context,

@@ -37,6 +37,7 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_packets
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 from symfuse.runtime.tape import scratch_like
 
 
@@ -56,6 +57,7 @@ def _one_shot_kernel(
 
 
 @repeatable
+@may_span
 def all_reduce_rmsnorm(
     x: torch.Tensor,
     weight: torch.Tensor,

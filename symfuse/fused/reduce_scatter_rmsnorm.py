@@ -44,6 +44,7 @@ from symfuse.runtime.device.packets import exchange_packets
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
+from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -137,6 +138,7 @@ def _costs(
 
 
 @repeatable
+@may_span
 def reduce_scatter_rmsnorm(
     x: torch.Tensor,
     weight: torch.Tensor,

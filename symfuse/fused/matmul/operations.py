@@ -19,8 +19,10 @@ from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
 from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.spanning import may_span
 
 
+@may_span
 def all_gather_matmul(
     x: Tensor,
     weight: Tensor,
@@ -73,6 +75,7 @@ def all_gather_matmul(
     return y, gathered[0] if x_scales is None else tuple(gathered)
 
 
+@may_span
 def matmul_reduce_scatter(
     x: Tensor,
     weight: Tensor,

@@ -24,6 +24,7 @@ from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.sizes import next_power_of_2
+from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -145,6 +146,7 @@ def launch_combine(
     call.record("streamed", out.nbytes)
 
 
+@may_span
 def combine(
     y: torch.Tensor,
     handle: DispatchHandle,

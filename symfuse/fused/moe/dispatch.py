@@ -42,6 +42,7 @@ from symfuse.runtime.device.lifecycle import begin, finish, reject_expert
 from symfuse.runtime.device.link import Frame, Link, healthy, pointer_at
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
 from symfuse.runtime.sizes import ceil_div
+from symfuse.runtime.spanning import may_span
 
 _BLOCK = tl.constexpr(256)
 
@@ -366,6 +367,7 @@ def _wire_format(quant: QuantLike, arch: Arch) -> Format:
     return format_of(quant, arch)
 
 
+@may_span
 def dispatch(
     x: torch.Tensor,
     topk_ids: torch.Tensor,

@@ -11,6 +11,7 @@ from symfuse.fused.moe.mlp import check_experts, run_routed, run_shared
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
 from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.spanning import may_span
 
 
 def _check_fit(name: str, experts: Experts, x: torch.Tensor) -> None:
@@ -19,6 +20,7 @@ def _check_fit(name: str, experts: Experts, x: torch.Tensor) -> None:
         raise ValueError(f"{name} takes rows of {experts.hidden}, but x has shape {list(x.shape)}")
 
 
+@may_span
 def moe(
     x: torch.Tensor,
     topk_ids: torch.Tensor,

@@ -21,6 +21,7 @@ from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, shard_range
+from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -132,6 +133,7 @@ def _result_dtype(x: torch.Tensor, experts: object, out: torch.Tensor | None) ->
     return torch.bfloat16
 
 
+@may_span
 def shared_expert(
     x: torch.Tensor,
     experts: Experts,
