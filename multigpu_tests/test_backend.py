@@ -30,6 +30,11 @@ def numbered(ctx, count, rank=None):
     return torch.arange(count, device=ctx.device) + 100.0 * (ctx.rank if rank is None else rank)
 
 
+def skip_unless_nccl_can_run(ctx):
+    if ctx._ranks_per_gpu > 1 and not os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"):
+        pytest.skip("NCCL refuses ranks that share a GPU")
+
+
 @pytest.mark.ranks(3)
 def test_reductions(ctx):
     xs = per_rank(ctx, (6, 5))
@@ -182,8 +187,7 @@ def test_a_group_that_cannot_have_a_context_is_handed_over_on_all_ranks(ctx, obs
         unsupported = mock.Mock(side_effect=symfuse.UnsupportedDeviceError("an old GPU"))
         usual = symfuse.runtime.fabric.arch_of
         patch = mock.patch("symfuse.runtime.fabric.arch_of", unsupported if ctx.rank else usual)
-    if ctx._ranks_per_gpu > 1:
-        pytest.skip("NCCL refuses ranks that share a GPU")
+    skip_unless_nccl_can_run(ctx)
     with patch, symfuse_group(ctx) as group:
         x = numbered(ctx, 2)
         for _ in range(2):
@@ -273,8 +277,7 @@ def test_streams_graphs_and_fallbacks_on_a_gpu(ctx):
 @pytest.mark.gpu
 @pytest.mark.ranks(2)
 def test_a_large_exchange_goes_through_nccl(ctx):
-    if ctx._ranks_per_gpu > 1 and not os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"):
-        pytest.skip("NCCL refuses ranks that share a GPU")
+    skip_unless_nccl_can_run(ctx)
     with symfuse_group(ctx) as group:
         sent, peer = torch.full((1 << 24,), 1.0 + ctx.rank, device=ctx.device), 1 - ctx.rank
         got = torch.zeros_like(sent)

@@ -198,7 +198,8 @@ def test_a_graph_break_leaves_the_host_code_alone(ctx):
 
         backend, x = CompileCounterWithBackend("eager"), torch.ones(3, device=ctx.device)
         assert torch.compile(run, backend=backend)(x).tolist() == [1] * 3
-        assert backend.frame_count == 0 and calls(group) == ({"all_reduce": 1}, {})
+        assert backend.frame_count == 0, [graph.code for graph in backend.graphs]
+        assert calls(group) == ({"all_reduce": 1}, {})
 
 
 @pytest.mark.ranks(1)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from symfuse.integrations.eager import never_compiled
+
 
 class Work(dist.Work):  # type: ignore[misc]
     """A call that needs no waiting: one on the CPU, or one that was not asked to be async."""
@@ -32,6 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def result(self) -> list[torch.Tensor]:
         return self._outputs
 
+    @never_compiled
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         self.wait()  # A future passes on the stream that is current when it gets its value.
         devices: list[Any] = list({x.device for x in self._outputs if x.is_cuda})
@@ -48,11 +51,13 @@ class StreamWork(Work):
         self._stream = torch.accelerator.current_stream(device.index)
         self._event = self._stream.record_event()
 
+    @never_compiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         current = torch.accelerator.current_stream(self._stream.device_index)
         if current != self._stream:
             current.wait_event(self._event)
         return True
 
+    @never_compiled
     def is_completed(self) -> bool:
         return self._event.query()
