@@ -36,6 +36,7 @@ from symfuse.runtime.errors import (
 )
 from symfuse.runtime.sizes import shard_range
 from symfuse.runtime.version import __version__
+from symfuse.runtime.warm_up import warm_up
 
 __all__ = [
     "ColumnParallelLinear",
@@ -77,6 +78,7 @@ __all__ = [
     "reduce_scatter_rmsnorm",
     "shard_range",
     "shared_expert",
+    "warm_up",
 ]
 
 _backend.register()
