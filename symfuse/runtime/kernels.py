@@ -23,6 +23,7 @@ from symfuse.runtime.interpreter import interpret
 from symfuse.runtime.parameters import TRITON_TYPES, Address, Pointer, flatten, like, with_words
 from symfuse.runtime.streams import raw_stream
 from symfuse.runtime.tape import TAPE, Launch
+from symfuse.runtime.watchdog import compiling
 
 THREADS = 256
 """Threads per program, unless a launch says otherwise."""
@@ -149,7 +150,7 @@ def build(
     if arch.backend == "cuda":
         # Left to itself, ptxas spills to make room for more programs than a grid ever has.
         options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.dependent_launch}
-    with _compile_lock(f"{source.hash()}{options}"):
+    with compiling(), _compile_lock(f"{source.hash()}{options}"):
         return triton.compile(source, GPUTarget(arch.backend, chip, arch.warp_size), options)
 
 
