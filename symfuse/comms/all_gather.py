@@ -54,6 +54,5 @@ def all_gather(
             Move(x, gathered, Parts.overlaid([x.nbytes] * ctx.world_size), shards),
             choose(call, algorithm, gathered.nbytes, costs),
             {"shape": shape, "dtype": x.dtype, "dim": dim, "sizes": sizes},
-            same=True,
         )
         return result.deliver()

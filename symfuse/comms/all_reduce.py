@@ -28,24 +28,22 @@ from symfuse.comms.routes import (
     Piece,
     collect,
     count_of,
-    counts_of,
     first_start,
-    load_tiles,
+    load_for_teams,
     offset_of,
-    places_of,
     scatter,
     sources_for,
-    store_tiles,
+    store_from_teams,
     stride,
     targets_for,
-    tile_index,
 )
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
-from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.link import Frame
+from symfuse.runtime.device.packets import exchange, exchange_and_reduce
+from symfuse.runtime.device.teams import to_all_teams
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.sizes import ceil_div
 
@@ -90,18 +88,15 @@ def _relayed_kernel(
     TILING: tl.constexpr,
 ) -> None:
     link = begin(frame)
-    index = tile_index(TILING)
     for start in tl.range(
         first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
     ):
         piece = Piece(shards, start, schedule.piece)
-        theirs = counts_of(piece, TILING.width)
-        own = [count_of(piece, frame.rank) * TILING.width for _ in theirs]
-        terms = load_tiles(places_of(x, piece, TILING.width), theirs, index, False)
-        link, total = exchange_packets(link, terms, theirs, own, OP)
-        link, totals = exchange_packets(link, [total for _ in own], own, theirs)
-        if healthy(link):
-            store_tiles(places_of(out, piece, TILING.width), theirs, index, totals)
+        terms, theirs = load_for_teams(frame, x, piece, TILING)
+        own = count_of(piece, frame.rank) * TILING.width
+        link, total = exchange_and_reduce(link, terms, theirs, own, OP)
+        link, totals = exchange(link, to_all_teams(frame, total), own, theirs)
+        store_from_teams(link, out, piece, totals, TILING)
     finish(link)
 
 
@@ -132,7 +127,7 @@ def launch_all_reduce(
     agreed = {**agreed, "algorithm": algorithm}
     if algorithm == "packets":
         whole = Parts.overlaid([x.numel() // width] * fabric.world_size)
-        reduce_by_packets(call, x, out, whole, width, op, agreed, same=True)
+        reduce_by_packets(call, x, out, whole, width, op, agreed)
         return
 
     shards = Parts.adjacent(shard_sizes(x.numel() // width, fabric.world_size))

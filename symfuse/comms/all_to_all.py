@@ -157,7 +157,7 @@ def all_to_all(
             "dim": dim,
         }
         if equal:
-            launch_move(call, move, algorithm, agreed, same=False)
+            launch_move(call, move, algorithm, agreed)
         else:
             _launch_unequal(call, move, agreed)
         return result.deliver()

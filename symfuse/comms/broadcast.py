@@ -58,7 +58,9 @@ def _relay_kernel(
             ranks, live = ranks_from(link, 0)
             sources = source_on(link, src, x, own, DIRECT) + tl.zeros_like(ranks)
             counts = tl.where(live & (ranks != src), count_of(piece, frame.rank), 0)
-            copy_each(sources, target_on(link, ranks, x, own, DIRECT), counts, piece.size, TILING)
+            copy_each(
+                link, sources, target_on(link, ranks, x, own, DIRECT), counts, piece.size, TILING
+            )
         if not DIRECT:
             link = barrier(link)
             collect(link, x, Piece(shards, start, piece.size * (frame.rank != src)), TILING)
@@ -123,7 +125,7 @@ def broadcast(
         if algorithm == "packets" or world == 1:
             sends = Parts.overlaid([nbytes * (is_source and peer != src) for peer in range(world)])
             receives = Parts.overlaid([out.nbytes * (peer == src) for peer in range(world)])
-            launch_move(call, Move(data, out, sends, receives), algorithm, agreed, same=True)
+            launch_move(call, Move(data, out, sends, receives), algorithm, agreed)
         else:
             _relay(call, data, out, src, algorithm, agreed)
         return x if is_source else result.deliver()

@@ -25,22 +25,20 @@ from symfuse.comms.routes import (
     collect,
     copy_each,
     count_of,
-    counts_of,
     first_start,
-    load_tiles,
+    load_for_teams,
     offset_of,
-    places_of,
     ranks_from,
-    store_tiles,
+    store_from_teams,
     stride,
     target_on,
-    tile_index,
 )
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
-from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.packets import exchange
+from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.parameters import Pointer
 
@@ -63,7 +61,9 @@ def move_pieces(
             own = offset_of(received, link.frame.rank) * TILING.width
             sources = x + offset_of(sent, ranks) * TILING.width
             counts = tl.where(live, count_of(sent, ranks), 0)
-            copy_each(sources, target_on(link, ranks, out, own, PUSH), counts, sent.size, TILING)
+            copy_each(
+                link, sources, target_on(link, ranks, out, own, PUSH), counts, sent.size, TILING
+            )
         if not PUSH:
             link = barrier(link)
             collect(link, out, received, TILING)
@@ -98,18 +98,15 @@ def _move_packets_kernel(
     sends: Parts,
     receives: Parts,
     schedule: Schedule,
-    SAME: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     link = begin(frame)
-    index = tile_index(TILING)
     for start in range(first_start(schedule), schedule.longest, stride(schedule)):
         sent, received = Piece(sends, start, schedule.piece), Piece(receives, start, schedule.piece)
-        going, coming = counts_of(sent, TILING.width), counts_of(received, TILING.width)
-        tiles = load_tiles(places_of(x, sent, TILING.width), going, index, SAME)
-        link, tiles = exchange_packets(link, tiles, going, coming)
-        if healthy(link):
-            store_tiles(places_of(out, received, TILING.width), coming, index, tiles)
+        steps, going = load_for_teams(frame, x, sent, TILING)
+        coming = count_of(received, team_ranks(frame)) * TILING.width
+        link, steps = exchange(link, steps, going, coming)
+        store_from_teams(link, out, received, steps, TILING)
     finish(link)
 
 
@@ -149,13 +146,10 @@ def move_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | 
     }
 
 
-def launch_move(
-    call: Call, move: Move, algorithm: str, agreed: dict[str, object], *, same: bool
-) -> None:
+def launch_move(call: Call, move: Move, algorithm: str, agreed: dict[str, object]) -> None:
     """Queue a move whose unit and longest part are the same on all ranks.
 
-    `same` says that all of a rank's sends are the same bytes. The direct route also needs each
-    sender's part to lie at the same place in every rank's `out`.
+    The direct route also needs each sender's part to lie at the same place in every rank's `out`.
     """
     fabric, unit = call.fabric, move.unit_bytes()
     x, out, sends, receives = move.arguments(unit)
@@ -163,7 +157,7 @@ def launch_move(
     agreed = {**agreed, "algorithm": algorithm}
     if algorithm == "packets":
         schedule, tiling = packet_plan(fabric, longest, unit // itemsize, itemsize)
-        kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {"SAME": same}
+        kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {}
     else:
         tiling = copy_tiling(unit // itemsize, itemsize)
         schedule = stream_schedule(fabric, longest, unit)

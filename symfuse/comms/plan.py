@@ -13,6 +13,7 @@ from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.parameters import Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
+ACCESSES = 4096  # That a program has in flight, to keep its share of memory busy.
 _MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
 _ROUND_BYTES = 128 << 10  # From a program to all its peers. With more, mail falls out of the L2.
 
@@ -54,9 +55,7 @@ class Tiling(Constant):
     width: int
     """Elements in a unit: a row, or in a flat message the widest vector that divides all parts."""
     tile: int
-    """Elements that a program's threads cover together."""
-    vector: int
-    """Elements in one access."""
+    """Elements that a program has in flight at once."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +71,8 @@ def vector_width(itemsize: int, *parts: Parts) -> int:
 
 
 def copy_tiling(width: int, itemsize: int) -> Tiling:
-    """One access per thread, as wide as the unit allows."""
-    vector = math.gcd(16 // itemsize, width)
-    return Tiling(width, THREADS * vector, vector)
+    """Each access is as wide as the unit allows."""
+    return Tiling(width, ACCESSES * math.gcd(16 // itemsize, width))
 
 
 def packet_programs(fabric: Fabric) -> int:
@@ -113,4 +111,4 @@ def packet_plan(
     small = unit < 8 or longest * unit <= programs * one_pair_each
     tile = one_pair_each if small else packet_tile_bytes(fabric, shots)
     schedule = balanced(longest, programs, least=1024 // unit, most=tile // unit, step=256 // unit)
-    return schedule, Tiling(width, tile // itemsize, min(width, 8 // itemsize))
+    return schedule, Tiling(width, tile // itemsize)

@@ -79,7 +79,7 @@ def launch_scatter(
     width = vector_width(x.itemsize, shards)
     shards = shards.divided(width)
     if algorithm == "packets":
-        reduce_by_packets(call, x, out, shards, width, op, agreed, same=False)
+        reduce_by_packets(call, x, out, shards, width, op, agreed)
     else:
         pull = algorithm == "direct"
         schedule = stream_schedule(fabric, max(shards.counts), width * x.itemsize)

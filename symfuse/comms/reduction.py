@@ -6,23 +6,13 @@ import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
 from symfuse.comms.plan import Parts, Schedule, packet_plan, packet_programs
-from symfuse.comms.routes import (
-    DEPTH,
-    Piece,
-    count_of,
-    counts_of,
-    covering,
-    first_start,
-    load_tiles,
-    places_of,
-    stride,
-    tile_index,
-)
+from symfuse.comms.routes import Piece, count_of, first_start, load_for_teams, stride
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
-from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.device.teams import covering
 
 _OPS = ("sum", "avg", "min", "max")
 DTYPES = (
@@ -49,7 +39,7 @@ def reduce_into(
     """Reduce this rank's part of the piece over `sources`, and write it to all `targets`."""
     if healthy(link):
         count = count_of(piece, link.frame.rank) * TILING.width
-        TILE: tl.constexpr = TILING.tile * (DEPTH // covering(len(sources)))
+        TILE: tl.constexpr = TILING.tile // covering(len(sources))
         for done in range(0, count, TILE):
             index = done + tl.arange(0, TILE)
             tiles = [tl.load(source + index, index < count) for source in sources]
@@ -66,18 +56,17 @@ def _reduce_packets_kernel(
     parts: Parts,
     schedule: Schedule,
     OP: tl.constexpr,
-    SAME: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     link = begin(frame)
-    index = tile_index(TILING)
+    index = tl.arange(0, TILING.tile)
     for start in tl.range(
         first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
     ):
         piece = Piece(parts, start, schedule.piece)
-        sent, own = counts_of(piece, TILING.width), count_of(piece, frame.rank) * TILING.width
-        tiles = load_tiles(places_of(x, piece, TILING.width), sent, index, SAME)
-        link, total = exchange_packets(link, tiles, sent, [own for _ in sent], OP)
+        terms, sent = load_for_teams(frame, x, piece, TILING)
+        own = count_of(piece, frame.rank) * TILING.width
+        link, total = exchange_and_reduce(link, terms, sent, own, OP)
         tl.store(out + start * TILING.width + index, total, (index < own) & healthy(link))
     finish(link)
 
@@ -90,10 +79,8 @@ def reduce_by_packets(
     width: int,
     op: str,
     agreed: dict[str, object],
-    *,
-    same: bool,
 ) -> None:
-    """Rank `r` gets the reduction of part `r`. `same` says that every part is all of `x`."""
+    """Rank `r` gets the reduction of part `r`."""
     schedule, tiling = packet_plan(call.fabric, max(parts.counts), width, x.itemsize)
     call.launch(
         _reduce_packets_kernel,
@@ -102,6 +89,5 @@ def reduce_by_packets(
         agreed=agreed,
         results=[out],
         OP=op,
-        SAME=same,
         TILING=tiling,
     )

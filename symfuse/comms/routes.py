@@ -9,17 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import Parts, Schedule
+from symfuse.comms.plan import ACCESSES, Parts, Schedule
 from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.barrier import barrier
-from symfuse.runtime.device.link import Link, healthy, pick
+from symfuse.runtime.device.link import Frame, Link, healthy, pick
+from symfuse.runtime.device.teams import covering, load_steps, store_steps, team_ranks
 
-DEPTH = tl.constexpr(16)  # Accesses in flight per thread, to keep its share of memory busy.
-
-
-@triton.constexpr_function
-def covering(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
+_ACCESSES = tl.constexpr(ACCESSES)
 
 
 class Piece(NamedTuple):
@@ -52,63 +48,41 @@ def count_of(piece: Piece, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_index(TILING: tl.constexpr) -> tl.tensor:
-    VECTOR: tl.constexpr = TILING.vector
-    return tl.max_contiguous(tl.arange(0, TILING.tile), VECTOR)
+def load_for_teams(
+    frame: Frame, x: tl.tensor, piece: Piece, TILING: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The piece of each team's part of `x`, and its number of elements."""
+    ranks = team_ranks(frame)
+    starts, counts = x + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    return load_steps(frame, starts, counts * TILING.width, TILING.tile), counts * TILING.width
 
 
 @triton.jit
-def counts_of(piece: Piece, WIDTH: tl.constexpr) -> tl.tuple:
-    """The elements of this piece in each part."""
-    counts: tl.tuple = ()
-    for rank in tl.static_range(len(piece.parts.counts)):
-        counts += (count_of(piece, rank) * WIDTH,)
-    return counts
-
-
-@triton.jit
-def places_of(tensor: tl.tensor, piece: Piece, WIDTH: tl.constexpr) -> tl.tuple:
-    """Where this piece starts in each part of `tensor`."""
-    places: tl.tuple = ()
-    for rank in tl.static_range(len(piece.parts.counts)):
-        places += (tensor + offset_of(piece, rank) * WIDTH,)
-    return places
-
-
-@triton.jit
-def load_tiles(
-    sources: tl.tuple, counts: tl.tuple, index: tl.tensor, SAME: tl.constexpr
-) -> tl.tuple:
-    """A tile from each source. `SAME` says that all are the same, so one load serves."""
-    tiles: tl.tuple = ()
-    if SAME:
-        count = counts[0]
-        for rank in tl.static_range(1, len(counts)):
-            count = tl.maximum(count, counts[rank])
-        tile = tl.load(sources[0] + index, index < count)
-        tiles = [tile for _ in sources]
-    else:
-        for rank in tl.static_range(len(sources)):
-            tiles += (tl.load(sources[rank] + index, index < counts[rank]),)
-    return tiles
-
-
-@triton.jit
-def store_tiles(targets: tl.tuple, counts: tl.tuple, index: tl.tensor, tiles: tl.tuple) -> None:
-    for rank in tl.static_range(len(targets)):
-        tl.store(targets[rank] + index, tiles[rank], index < counts[rank])
+def store_from_teams(
+    link: Link, out: tl.tensor, piece: Piece, steps: tl.tuple, TILING: tl.constexpr
+) -> None:
+    """The reverse of `load_for_teams`, unless the call has failed."""
+    ranks = team_ranks(link.frame)
+    starts, counts = out + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    store_steps(link.frame, starts, tl.where(healthy(link), counts, 0) * TILING.width, steps)
 
 
 @triton.jit
 def copy_each(
-    sources: tl.tensor, targets: tl.tensor, counts: tl.tensor, size: tl.tensor, TILING: tl.constexpr
+    link: Link,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    counts: tl.tensor,
+    size: tl.tensor,
+    TILING: tl.constexpr,
 ) -> None:
     """Several copies of up to `size` units at once, to keep all links busy.
 
     The arguments are vectors, and each copy gets its own warps. So a thread keeps one pair of
     addresses, whatever the number of ranks.
     """
-    STEP: tl.constexpr = TILING.tile // sources.shape[0]
+    DEPTH: tl.constexpr = _ACCESSES // link.frame.program.threads
+    STEP: tl.constexpr = TILING.tile // (DEPTH * sources.shape[0])
     sources, targets, counts = sources[:, None], targets[:, None], counts[:, None] * TILING.width
     for done in range(0, size.to(tl.int32) * TILING.width, DEPTH * STEP):
         index = done + tl.arange(0, STEP)[None, :]
@@ -175,7 +149,9 @@ def scatter(link: Link, x: tl.tensor, piece: Piece, TILING: tl.constexpr) -> Lin
         peers, live = ranks_from(link, 1)
         sources = x + offset_of(piece, peers) * TILING.width
         targets = outbox(link, peers, x.dtype.element_ty)
-        copy_each(sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING)
+        copy_each(
+            link, sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING
+        )
     return barrier(link)
 
 
@@ -188,4 +164,6 @@ def collect(
         peers, live = ranks_from(link, 1)
         sources = inbox(link, peers, out.dtype.element_ty) + skip
         targets = out + offset_of(piece, peers) * TILING.width
-        copy_each(sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING)
+        copy_each(
+            link, sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING
+        )

@@ -23,7 +23,7 @@ from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
 from symfuse.fused.split_rows import (
-    load_part,
+    load_parts,
     norm_part,
     row_of,
     size_of,
@@ -35,7 +35,8 @@ from symfuse.fused.tiles import store_planes
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.packets import exchange_and_reduce
+from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 from symfuse.runtime.tape import scratch_like
@@ -47,9 +48,10 @@ def _one_shot_kernel(
 ) -> None:
     ROWS: tl.constexpr = norm.rows
     link, row, tile = begin(frame), row_of(ROWS), tile_of(count, ROWS)
-    own, inputs = load_part(x, tile, ROWS), load_norm_inputs(norm, row, tile)
-    sizes = [size_of(tile, ROWS) for _ in frame.heaps]
-    link, total = exchange_packets(link, [own for _ in sizes], sizes, sizes, "sum")
+    size = size_of(tile, ROWS)
+    terms = load_parts(frame, x + tl.zeros_like(team_ranks(frame)), size, ROWS)
+    inputs = load_norm_inputs(norm, row, tile)
+    link, total = exchange_and_reduce(link, terms, size, size, "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if healthy(link):
         store_planes(planes, row, tile, blocks)
@@ -110,7 +112,7 @@ def all_reduce_rmsnorm(
                 *(x, *job.in_parts(one_shot), count),
                 agreed={**job.agreed, "algorithm": algorithm},
                 results=job.results,
-                threads=threads_for(one_shot),
+                threads=threads_for(one_shot, ctx.world_size),
             )
         else:
             total = scratch_like(x)

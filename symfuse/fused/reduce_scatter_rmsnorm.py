@@ -27,7 +27,7 @@ from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import Rows, check_rows, plan_rows
 from symfuse.fused.split_rows import (
     gather_parts,
-    load_part,
+    load_parts,
     norm_part,
     row_of,
     size_of,
@@ -40,8 +40,9 @@ from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, pick
-from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
@@ -96,13 +97,11 @@ def _packets_kernel(
 ) -> None:
     ROWS: tl.constexpr = norm.rows
     link, row, tile = begin(frame), row_of(ROWS), tile_of(pick(shards.counts, frame.rank), ROWS)
-    terms: tl.tuple = ()
-    for rank in tl.static_range(len(frame.heaps)):
-        theirs = tile_of(shards.counts[rank], ROWS)
-        terms += (load_part(x + shards.offsets[rank] * ROWS.width, theirs, ROWS),)
+    ranks = team_ranks(frame)
+    sent = size_of(tile_of(pick(shards.counts, ranks), ROWS), ROWS)
+    terms = load_parts(frame, x + pick(shards.offsets, ranks) * ROWS.width, sent, ROWS)
     inputs = load_norm_inputs(norm, row, tile)
-    sent = [size_of(tile_of(count, ROWS), ROWS) for count in shards.counts]
-    link, total = exchange_packets(link, terms, sent, [size_of(tile, ROWS) for _ in sent], "sum")
+    link, total = exchange_and_reduce(link, terms, sent, size_of(tile, ROWS), "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if GATHER:
         link = gather_parts(link, planes, blocks, shards)
@@ -200,7 +199,7 @@ def reduce_scatter_rmsnorm(
                 *(x, *job.in_parts(split), shards),
                 agreed=agreed,
                 results=job.results,
-                threads=threads_for(split),
+                threads=threads_for(split, world),
                 GATHER=gather,
             )
             return job.deliver()
@@ -218,6 +217,8 @@ def reduce_scatter_rmsnorm(
             agreed=agreed | places,
             results=job.results,
             lanes=plan.lanes,
+            # With many terms a row, a program needs more threads to keep its loads in flight.
+            threads=512 if world > 2 else 256,
             GATHER=gather,
             ROUTE=route,
         )

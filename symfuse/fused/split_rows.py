@@ -13,18 +13,25 @@ from symfuse.fused.norm import Norm, add_residual, normalize, sum_pairwise, to_p
 from symfuse.fused.quant.codec import magnitudes
 from symfuse.fused.quant.formats import Format
 from symfuse.fused.rows import Rows
-from symfuse.fused.tiles import Tile, first_column, store_rows, store_scale_words
+from symfuse.fused.tiles import Tile, first_column, store_scale_words
 from symfuse.runtime import layout
 from symfuse.runtime.device.floats import widen
-from symfuse.runtime.device.link import Link, healthy, pick
-from symfuse.runtime.device.packets import exchange_packets
+from symfuse.runtime.device.link import Frame, Link, healthy, pick
+from symfuse.runtime.device.packets import exchange
 from symfuse.runtime.device.siblings import share_with_siblings
+from symfuse.runtime.device.teams import (
+    load_steps,
+    step_index,
+    store_steps,
+    team_ranks,
+    to_all_teams,
+)
 from symfuse.runtime.device.words import from_words, to_words
 from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _LEAST_BLOCK = 1024
+_MOST_THREADS = 512
 _MOST_PACKET_BYTES = 64 << 10  # Over all ranks, which one program's registers must hold.
 
 
@@ -41,9 +48,9 @@ def split_rows(fabric: Fabric, count: int, x: torch.Tensor) -> Rows | None:
     return Rows(hidden, block, 1, x.itemsize, parts=ceil_div(hidden, block))
 
 
-def threads_for(rows: Rows) -> int:
-    """Eight elements each, or more. As fp8 they are the least that a thread can send."""
-    return min(rows.block // 8, THREADS)
+def threads_for(rows: Rows, world_size: int) -> int:
+    """Each sends 16 elements or more: as fp4, they are the least that it can."""
+    return min(rows.block * next_power_of_2(world_size) // 16, _MOST_THREADS)
 
 
 @triton.jit
@@ -65,11 +72,10 @@ def size_of(tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_part(rows: tl.tensor, tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
-    # 8 bytes an access, which is a pair of packets: threads send just what they load.
-    VECTOR: tl.constexpr = 8 // ROWS.itemsize
-    column = first_column(ROWS) + tl.max_contiguous(tl.arange(0, ROWS.block), VECTOR)
-    return tl.load(rows + row_of(ROWS) * ROWS.width + column, column < tile.count * ROWS.width, 0)
+def load_parts(frame: Frame, rows: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """For each team, `size` elements of this program's part of its `rows`."""
+    starts = rows + (row_of(ROWS) * ROWS.width + first_column(ROWS))
+    return load_steps(frame, starts, size, ROWS.block)
 
 
 @triton.constexpr_function
@@ -102,37 +108,29 @@ def norm_part(
 def gather_parts(link: Link, planes: tl.tuple, blocks: tl.tuple, shards: Parts) -> Link:
     """Hand this part's values and scales to every rank, and store theirs. One trip.
 
-    The scales follow the values, a word each, in the second half of a block of twice the size.
+    The scales follow the values, a word each.
     """
     VALUES: tl.constexpr = planes[0].rows
-    words = to_words(tl.ravel(blocks[0]))
-    HALF: tl.constexpr = words.shape[0]
-    size = tl.cdiv(size_of(Tile(0, 1, 1), VALUES) * VALUES.itemsize, 4)
+    frame, ranks = link.frame, team_ranks(link.frame)
+    steps = to_all_teams(frame, to_words(tl.ravel(blocks[0])))
+    FIRST_SCALES: tl.constexpr = len(steps)
+    index, length = step_index(frame, tl.uint32), size_of(Tile(0, 1, 1), VALUES)
+    words = tl.cdiv(length * VALUES.itemsize, 4)
     if len(planes) > 1:
-        SCALES: tl.constexpr = blocks[1].shape[1]
-        scales = tl.ravel(tl.broadcast_to(_as_word(blocks[1]), (HALF // SCALES, SCALES)))
-        words, size = tl.ravel(tl.trans(tl.join(words, scales))), HALF + SCALES
-    tiles = [tile_of(count, VALUES) for count in shards.counts]
-    own = tile_of(pick(shards.counts, link.frame.rank), VALUES).count * size
-    link, received = exchange_packets(
-        link, [words for _ in tiles], [own for _ in tiles], [tile.count * size for tile in tiles]
-    )
-    if healthy(link):
-        for rank in tl.static_range(len(tiles)):
-            row = shards.offsets[rank] + row_of(VALUES)
-            _store_words(planes, row, tiles[rank], received[rank], blocks[0].dtype)
+        steps += to_all_teams(frame, _as_word(tl.ravel(blocks[1])))
+        words = FIRST_SCALES * index.shape[1] + blocks[1].shape[1]
+    own = tile_of(pick(shards.counts, frame.rank), VALUES).count
+    theirs = tile_of(pick(shards.counts, ranks), VALUES).count
+    link, steps = exchange(link, steps, own * words, theirs * words)
+
+    row, arrived = pick(shards.offsets, ranks) + row_of(VALUES), theirs * healthy(link)
+    starts = planes[0].pointer + (row * VALUES.width + first_column(VALUES))
+    values = [from_words(step, starts.dtype.element_ty) for step in steps[:FIRST_SCALES]]
+    store_steps(frame, starts, arrived * length, values)
+    for i in tl.static_range(len(steps) - FIRST_SCALES):
+        place = i * index.shape[1] + index
+        store_scale_words(planes[1], row, arrived, place, steps[FIRST_SCALES + i])
     return link
-
-
-@triton.jit
-def _store_words(
-    planes: tl.tuple, row: tl.tensor, tile: Tile, words: tl.tensor, DTYPE: tl.constexpr
-) -> None:
-    if len(planes) > 1:
-        words, scales = tl.split(tl.trans(tl.reshape(words, (2, words.shape[0] // 2))))
-        store_scale_words(planes[1], row, tile, scales)
-    values = from_words(words, DTYPE)[None, :]
-    store_rows(planes[0].pointer + row * planes[0].rows.width, tile, values, planes[0].rows)
 
 
 @triton.jit

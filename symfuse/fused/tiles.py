@@ -79,12 +79,13 @@ def _places(matrix: Matrix, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_scale_words(scales: Matrix, row: tl.tensor, tile: Tile, words: tl.tensor) -> None:
-    """Store one row's scales from the start of a 1-D block, in which each has a 32-bit word."""
+def store_scale_words(
+    scales: Matrix, row: tl.tensor, exists: tl.tensor, index: tl.tensor, words: tl.tensor
+) -> None:
+    """Store the scales at `index` of this program's part of `row`. Each has a 32-bit word."""
     DTYPE: tl.constexpr = scales.pointer.dtype.element_ty
-    index = tl.arange(0, words.shape[0])
     column = first_column(scales.rows) + index
-    live = (index < tile.count * scales.rows.block) & (column < scales.rows.width)
+    live = (index < exists * scales.rows.block) & (column < scales.rows.width)
     block = words.to(DTYPE, bitcast=DTYPE.primitive_bitwidth == 32)
     tl.store(scales.pointer + _places(scales, row, column), block, live)
 

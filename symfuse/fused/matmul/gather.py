@@ -224,7 +224,7 @@ def _gather(
         for rows, whole in zip(own, gathered, strict=True):
             parts = Parts.adjacent([count * row_bytes([rows]) for count in shards.counts])
             sends = Parts.overlaid([rows.nbytes] * fabric.world_size)
-            launch_move(call, Move(rows, whole, sends, parts), route, agreed, same=True)
+            launch_move(call, Move(rows, whole, sends, parts), route, agreed)
 
 
 def _sequential(

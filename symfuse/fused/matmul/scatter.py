@@ -13,7 +13,6 @@ import triton.language as tl
 from symfuse.comms.cost import choose
 from symfuse.comms.plan import Parts
 from symfuse.comms.reduce_scatter import launch_scatter, scatter_costs
-from symfuse.comms.routes import covering
 from symfuse.fused.gemm import (
     FULL_GRID,
     Lines,
@@ -27,10 +26,8 @@ from symfuse.fused.matmul.choice import wait_lightly
 from symfuse.fused.matmul.product import (
     Product,
     column_tiles,
-    describe,
     multiply,
     product_tile,
-    run_of,
 )
 from symfuse.fused.moe.experts import BLOCK
 from symfuse.runtime.call import Call
@@ -40,6 +37,7 @@ from symfuse.runtime.device.floats import narrow
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.device.teams import covering
 from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
@@ -98,7 +96,6 @@ def _matmul_scatter_kernel(
     x: Operand,
     weight: Operand,
     bias: tl.tensor,
-    descriptor: tl.tensor_descriptor,
     out: tl.tensor,
     shards: Parts,
     row_tiles: tl.tensor,
@@ -116,7 +113,7 @@ def _matmul_scatter_kernel(
         for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
             row, column = tile_at(first + slot * programs, row_tiles, COLUMN_TILES)
             rows = _shared_rows(shards, row, BLOCKS.rows)
-            columns = run_of(descriptor, column, WIDTH, BLOCKS.columns)
+            columns = lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
             tile = product_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
             _push_tile(link, narrow(tile, out.dtype.element_ty, frame.arch), rows.live, slot)
         link = barrier(link)
@@ -149,8 +146,7 @@ def _overlapped(
     call.launch(
         _matmul_scatter_kernel,
         min(row_tiles * ceil_div(max(width, 1), blocks.columns), fabric.programs // lanes),
-        *(x, weight, bias, describe(weight, blocks.columns, blocks, fabric.arch)),
-        *(out, shards, row_tiles, lanes * fabric.slot_bytes // mail_bytes),
+        *(x, weight, bias, out, shards, row_tiles, lanes * fabric.slot_bytes // mail_bytes),
         agreed=agreed,
         results=[out],
         lanes=lanes,

@@ -23,7 +23,44 @@ from symfuse.runtime.device.signals import (
     start_wait,
 )
 from symfuse.runtime.device.target import load_packets, store_packets
-from symfuse.runtime.device.words import from_words, to_words
+from symfuse.runtime.device.teams import from_teams, step_index, team_ranks, to_teams
+from symfuse.runtime.device.words import from_words, in_pairs, to_words
+
+
+@triton.jit
+def exchange(link: Link, steps: tl.tuple, sent: tl.tensor, due: tl.tensor) -> tuple[Link, tl.tuple]:
+    """Each team sends the first `sent` elements of its block to its rank, and gets `due` from it.
+
+    What arrives replaces the start of the block. This rank's own block stays as it is.
+    """
+    frame, words = link.frame, [to_words(step) for step in steps]
+    STEP: tl.constexpr = words[0].shape[1]
+    tl.static_assert(len(words) * STEP <= layout.PACKET_SLOT_WORDS, "a block holds at most 16 KiB")
+    if healthy(link):
+        link = Link(frame, link.epoch, link.tag + 1, link.verdict, link.state)
+        packets = [(link.tag.to(tl.int64) << 32) | payload.to(tl.int64) for payload in words]
+        _send(link, packets, _pairs(link, sent, steps[0].dtype))
+        link = send_signal(link, "relaxed")
+
+        wait = start_wait()
+        while is_waiting(wait):
+            verdicts = read_signals(link, "relaxed")
+            packets, missing = _look(link, packets, _pairs(link, due, steps[0].dtype))
+            wait = keep_waiting(link, wait, tl.maximum(verdicts, missing))
+        tl.debug_barrier()  # Every thread has its packets before the next signal frees them.
+        link, words = end_wait(link, wait), [arrived.to(tl.uint32) for arrived in packets]
+    if link.tag == layout.LAST_TAG:
+        link = _restart_tags(link)
+    return link, [from_words(step, steps[0].dtype) for step in words]
+
+
+@triton.jit
+def exchange_and_reduce(
+    link: Link, steps: tl.tuple, sent: tl.tensor, due: tl.tensor, OP: tl.constexpr
+) -> tuple[Link, tl.tensor]:
+    """The reduction of the blocks that `exchange` brings."""
+    link, terms = exchange(link, steps, sent, due)
+    return link, reduce_blocks(from_teams(link.frame, terms), OP, link.frame.arch)
 
 
 @triton.jit
@@ -37,44 +74,20 @@ def exchange_packets(
     """Send `blocks[p]` to each rank `p`, and return the block that each rank sent to this one.
 
     Only the first `send_counts[p]` elements travel, and `receive_counts[p]` must be what rank
-    `p` sends. Blocks are 1-D, and hold from 8 bytes per thread up to 16 KiB. With `OP`, the result
-    is their reduction, which takes far fewer registers than the blocks themselves.
+    `p` sends. Blocks are 1-D, and hold up to 16 KiB. With `OP`, the result is their reduction.
     """
-    frame = link.frame
-    DTYPE: tl.constexpr = blocks[0].dtype
-    words = [to_words(block) for block in blocks]
-    COUNT: tl.constexpr = words[0].shape[0]
-    # With fewer, threads would hold copies of a packet, and only one copy would be checked.
-    tl.static_assert(COUNT >= 2 * frame.program.threads, "a packet block needs 8 bytes per thread")
-    tl.static_assert(COUNT <= layout.PACKET_SLOT_WORDS, "a packet block holds at most 16 KiB")
-
-    nothing = tl.zeros(blocks[0].shape, DTYPE)
+    frame, ranks = link.frame, team_ranks(link.frame)
+    sent, due = pick(send_counts, ranks), pick(receive_counts, ranks)
+    link, steps = exchange(link, to_teams(frame, blocks), sent, due)
+    arrived, index = from_teams(frame, steps), tl.arange(0, blocks[0].shape[0])
+    received: tl.tuple = ()
+    for rank in tl.static_range(len(blocks)):
+        valid = healthy(link) & ((index < receive_counts[rank]) | (frame.rank == rank))
+        received += (tl.where(valid, arrived[rank], tl.zeros_like(arrived[rank])),)
     if OP is None:
-        result = [nothing for _ in blocks]
+        return link, received
     else:
-        result = nothing
-    if healthy(link):
-        link = Link(frame, link.epoch, link.tag + 1, link.verdict, link.state)
-        for peer in tl.static_range(len(blocks)):
-            packets = (link.tag.to(tl.int64) << 32) | words[peer].to(tl.int64)
-            slot = _slot(link, frame.signals[peer], link.tag, frame.rank)
-            store_packets(slot, packets, _pairs(link, peer, send_counts, DTYPE), frame.arch)
-        link = send_signal(link, "relaxed")
-
-        own, wait = pick(words, frame.rank), start_wait()
-        while is_waiting(wait):
-            verdicts = read_signals(link, "relaxed")
-            received, missing = _collect(link, own, receive_counts, DTYPE)
-            if OP is None:
-                result = received
-            else:
-                result = reduce_blocks(received, OP, frame.arch)
-            wait = keep_waiting(link, wait, tl.maximum(verdicts, missing))
-        tl.debug_barrier()  # Every thread has its packets before the next signal frees them.
-        link = end_wait(link, wait)
-    if link.tag == layout.LAST_TAG:
-        link = _restart_tags(link)
-    return link, result
+        return link, reduce_blocks(received, OP, frame.arch)
 
 
 @triton.jit
@@ -84,33 +97,38 @@ def _slot(link: Link, signal: tl.tensor, tag: tl.tensor, source: tl.tensor) -> t
 
 
 @triton.jit
-def _pairs(link: Link, PEER: tl.constexpr, counts: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    """Packets travel in pairs, which make 16-byte accesses. This rank's own block stays put."""
+def _pairs(link: Link, counts: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Packets travel in pairs, which make 16-byte accesses."""
     PER_PAIR: tl.constexpr = 64 // DTYPE.primitive_bitwidth
-    return tl.where(link.frame.rank == PEER, 0, tl.cdiv(counts[PEER].to(tl.int32), PER_PAIR))
+    is_own = team_ranks(link.frame) == link.frame.rank
+    return tl.where(is_own, 0, tl.cdiv(counts.to(tl.int32), PER_PAIR))
 
 
 @triton.jit
-def _collect(
-    link: Link, own: tl.tensor, counts: tl.tuple, DTYPE: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor]:
-    """One look at every peer's packets: their payload, and a verdict for each thread."""
-    frame = link.frame
-    COUNT: tl.constexpr = own.shape[0]
-    index = tl.arange(0, COUNT)
-    missing = tl.zeros((COUNT,), tl.int32)
-    received: tl.tuple = ()
-    for peer in tl.static_range(len(frame.heaps)):
-        due = index < 2 * _pairs(link, peer, counts, DTYPE)
-        packets = load_packets(_slot(link, frame.signal, link.tag, peer) + index, due, frame.arch)
-        missing = tl.where(
-            due & ((packets >> 32).to(tl.uint32) != link.tag), WAITING + peer, missing
-        )
-        received += (from_words(tl.where(frame.rank == peer, own, packets.to(tl.uint32)), DTYPE),)
-    by_thread = tl.reshape(
-        missing, (COUNT // (2 * frame.program.threads), frame.program.threads, 2)
-    )
-    return received, tl.max(tl.max(by_thread, axis=2), axis=0)
+def _send(link: Link, packets: tl.tuple, pairs: tl.tensor) -> None:
+    frame, pair = link.frame, step_index(link.frame, tl.uint64)
+    slots = _slot(link, pick(frame.signals, team_ranks(frame)), link.tag, frame.rank) + 2 * pair
+    for i in tl.static_range(len(packets)):
+        done = i * pair.shape[1]
+        store_packets(slots + 2 * done, packets[i], pair < pairs - done, frame.arch)
+
+
+@triton.jit
+def _look(link: Link, packets: tl.tuple, pairs: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """One look at the packets that are due, and a verdict for each thread.
+
+    The others stay as this rank made them, so their tags are right already.
+    """
+    frame, index = link.frame, step_index(link.frame, tl.uint32)
+    slots = _slot(link, frame.signal, link.tag, team_ranks(frame)) + index
+    seen: tl.tuple = ()
+    stale = tl.zeros(slots.shape, tl.uint32)
+    for i in tl.static_range(len(packets)):
+        done = i * index.shape[1]
+        seen += (load_packets(slots + done, index < 2 * pairs - done, packets[i], frame.arch),)
+        stale |= (seen[i] >> 32).to(tl.uint32) ^ link.tag
+    first, second = tl.split(in_pairs(stale))
+    return seen, tl.ravel(tl.where(first | second != 0, WAITING + team_ranks(frame), 0))
 
 
 @triton.jit
@@ -120,7 +138,8 @@ def _restart_tags(link: Link) -> Link:
     link = barrier(link)  # No peer is still writing here.
     buffers = _slot(link, frame.signal, 0, 0)
     STEP: tl.constexpr = 2 * frame.program.threads
-    size = tl.where(healthy(link), 2 * len(frame.heaps) * layout.PACKET_SLOT_WORDS, 0)
+    # Nothing after a fault. With a choice of two sizes, the compiler would unroll it all.
+    size = (1 - link.verdict) * 2 * len(frame.heaps) * layout.PACKET_SLOT_WORDS
     for start in range(0, size, STEP):
         tl.store(buffers + start + tl.arange(0, STEP), 0)
     link = barrier(link)  # No peer writes here before the wipe is done.

@@ -25,7 +25,8 @@ def share_with_siblings(
     frame = link.frame
     tl.static_assert(COUNT <= layout.MAX_SIBLINGS and not frame.program.pools_lanes)
     thread, own = tl.arange(0, frame.program.threads), tl.program_id(0) % COUNT
-    exists, words = thread < COUNT, tl.zeros_like(thread).to(tl.int64)
+    sibling = tl.arange(0, layout.MAX_SIBLINGS)
+    exists, words = thread < COUNT, tl.zeros_like(sibling).to(tl.int64)
     if healthy(link):
         slot = lane_words(frame, frame.signal) + layout.SIBLINGS + SLOT * layout.MAX_SIBLINGS
         word = value.to(tl.uint32, bitcast=True).to(tl.int64) | _FULL
@@ -33,9 +34,10 @@ def share_with_siblings(
         store_word(theirs + own, word, exists, "relaxed", frame.arch)
         wait = start_wait()
         while is_waiting(wait):
-            words = load_word(slot + thread, exists, "relaxed", frame.arch)
-            missing = tl.where(exists & (words == 0), WAITING + frame.rank.to(tl.int32), 0)
-            wait = keep_waiting(link, wait, missing)
-        store_word(slot + thread, tl.zeros_like(words), exists, "relaxed", frame.arch)
+            # One thread reads each word and hands it to the others, so all of them see the same.
+            words = tl.gather(load_word(slot + thread, exists, "relaxed", frame.arch), sibling, 0)
+            missing = (sibling < COUNT) & (words == 0)
+            wait = keep_waiting(link, wait, tl.where(missing, WAITING + frame.rank.to(tl.int32), 0))
+        store_word(slot + thread, tl.zeros_like(thread).to(tl.int64), exists, "relaxed", frame.arch)
         link = end_wait(link, wait)
     return link, words.to(tl.uint32).to(value.dtype, bitcast=True)

@@ -16,6 +16,7 @@ import triton.language as tl
 from symfuse.runtime import layout
 from symfuse.runtime.device.link import Link, lane_words, pick
 from symfuse.runtime.device.target import admit_next_kernel, clock_ns, load_word, store_word
+from symfuse.runtime.device.words import in_pairs
 from symfuse.runtime.layout import Fault
 
 WAITING = tl.constexpr(Fault.WAITING << 8)
@@ -98,12 +99,25 @@ def is_waiting(wait: Wait) -> tl.tensor:
 
 
 @triton.jit
+def _worst(verdicts: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """`tl.max`, in which the warps' results cross shared memory once rather than twice."""
+    if ARCH.backend == "cuda" and verdicts.shape[0] > 32:
+        verdicts = tl.max(tl.reshape(verdicts, (verdicts.shape[0] // 32, 32)), axis=1)
+        for _ in tl.static_range(5):
+            if verdicts.shape[0] > 1:
+                first, second = tl.split(in_pairs(verdicts))
+                verdicts = tl.maximum(first, second)
+    return tl.max(verdicts)
+
+
+@triton.jit
 def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor) -> Wait:
     """Fold in one poll's verdicts, and now and then see whether waiting is still worth it."""
     PERIOD: tl.constexpr = 1 if link.frame.arch.backend == "cpu" else 256
-    verdict, polls, since, looked = tl.max(verdicts), wait.polls + 1, wait.since_ns, wait.looked_ns
+    verdict, polls = _worst(verdicts, link.frame.arch), wait.polls + 1
+    since, looked = wait.since_ns, wait.looked_ns
     if (verdict & ~255 == WAITING) & (polls % PERIOD == 0):
-        now = tl.max(tl.zeros_like(verdicts) + clock_ns(link.frame.arch))
+        now = tl.max(tl.zeros_like(_peers(link)[0]) + clock_ns(link.frame.arch))
         since, looked = tl.where(since == 0, now, since), tl.where(looked == 0, now, looked)
         if now - looked > _LOOK_EVERY_NS:
             verdict, looked = tl.max(_read_board(link, verdict, now - since)), now

@@ -7,6 +7,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 from triton.language.extra.hip import memrealtime
 
+from symfuse.runtime.device.words import in_pairs
+
 
 def _host_clock_after_nap() -> int:
     time.sleep(0.001)  # Ranks may outnumber cores, and a waiting one should yield.
@@ -91,33 +93,36 @@ def load_word(
 
 @triton.jit
 def store_packets(
-    slot: tl.tensor, packets: tl.tensor, pairs: tl.tensor, ARCH: tl.constexpr
+    pointers: tl.tensor, packets: tl.tensor, mask: tl.tensor, ARCH: tl.constexpr
 ) -> None:
-    """Store the first `pairs` pairs of packets. Each packet is one relaxed atomic store."""
-    COUNT: tl.constexpr = packets.shape[0]
+    """Store pairs of packets, with a pointer and a mask for each pair.
+
+    Each packet is one relaxed atomic store.
+    """
+    even, odd = tl.split(in_pairs(packets))
     if ARCH.backend == "cuda":
         # PTX defines a vector access as one access per element: a pair may tear, a packet not.
-        pair = tl.arange(0, COUNT // 2)
-        even, odd = tl.split(tl.reshape(packets, (COUNT // 2, 2)))
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.b32 p, $4, 0; "
             "@p st.relaxed.sys.global.v2.b64 [$1], {$2, $3}; }",
             "=r,l,l,l,r,~{memory}",
-            [slot + 2 * pair, even, odd, (pair < pairs).to(tl.int32)],
+            [pointers, even, odd, mask.to(tl.int32)],
             tl.int32,
             is_pure=False,
             pack=1,
         )
     else:
-        index = tl.arange(0, COUNT)
-        store_word(slot + index, packets, index < 2 * pairs, "relaxed", ARCH)
+        store_word(pointers, even, mask, "relaxed", ARCH)
+        store_word(pointers + 1, odd, mask, "relaxed", ARCH)
 
 
 @triton.jit
-def load_packets(pointers: tl.tensor, mask: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """Load packets afresh, each in one system-scope access. Masked ones are zero."""
+def load_packets(
+    pointers: tl.tensor, mask: tl.tensor, other: tl.tensor, ARCH: tl.constexpr
+) -> tl.tensor:
+    """Load packets afresh, each in one system-scope access."""
     if ARCH.backend == "hip":
-        packets = tl.load(pointers, mask, 0, cache_modifier=".cv")  # `volatile` gets dropped.
+        packets = tl.load(pointers, mask, other, cache_modifier=".cv")  # `volatile` gets dropped.
     else:
-        packets = tl.load(pointers, mask, 0, volatile=True)  # In PTX, the same as relaxed.sys.
+        packets = tl.load(pointers, mask, other, volatile=True)  # In PTX, that is relaxed.sys.
     return packets

@@ -1,4 +1,4 @@
-"""A 1-D block of any element type as the 32-bit words that it is in memory, and back."""
+"""A block's last dimension, of any element type, as its 32-bit words in memory, and back."""
 
 import triton
 import triton.language as tl
@@ -9,10 +9,21 @@ def _unsigned(bits: int) -> tl.dtype:
     return tl.dtype(f"uint{bits}")
 
 
+@triton.constexpr_function
+def _paired(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-1], shape[-1] // 2, 2)
+
+
+@triton.jit
+def in_pairs(block: tl.tensor) -> tl.tensor:
+    """With a new last dimension, of two neighbours."""
+    return tl.reshape(block, _paired(block.shape))
+
+
 @triton.jit
 def _merge_neighbours(block: tl.tensor) -> tl.tensor:
     BITS: tl.constexpr = block.dtype.primitive_bitwidth
-    low, high = tl.split(tl.reshape(block, (block.shape[0] // 2, 2)))
+    low, high = tl.split(in_pairs(block))
     return low.to(_unsigned(2 * BITS)) | (high.to(_unsigned(2 * BITS)) << BITS)
 
 
