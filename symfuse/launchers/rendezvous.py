@@ -8,7 +8,7 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +20,7 @@ from symfuse.runtime.errors import PeerTimeoutError
 _LOOPBACK = "127.0.0.1"
 
 _LINGER_SECONDS = 10
+_TEXT_BYTES = 256  # the longest host name
 _PORTS = range(1, 2**16)
 _SLURM_PORTS = range(20000, 30000)  # below the ports that Linux hands to outgoing connections
 
@@ -48,6 +49,13 @@ def meeting(placement: Placement, timeout: float) -> Iterator[dist.Store]:
             if _serves(placement):
                 keys = [f"left/{rank}" for rank in range(placement.world_size)]
                 store.wait(keys, timedelta(seconds=min(timeout, _LINGER_SECONDS)))
+
+
+def excuse(store: dist.Store, ranks: Iterable[int]) -> None:
+    """Let the meeting end without these ranks."""
+    with contextlib.suppress(dist.DistError):
+        for rank in ranks:
+            store.set(f"left/{rank}", "")
 
 
 def roll_call(
@@ -136,13 +144,18 @@ def _connect_through_mpi(placement: Placement, timeout: timedelta) -> dist.Store
         if time.monotonic() > deadline:
             raise PeerTimeoutError(f"init: timed out waiting for all {world.size} MPI ranks")
         time.sleep(0.005)
-    hosts = world.allgather(socket.gethostname())
+    hosts = _gather_text(world, socket.gethostname())
     host = _LOOPBACK if len(set(hosts)) == 1 else hosts[0]
-    if placement.rank == 0:
-        store = _serve(host, 0, timeout)
-        world.bcast(store.port)
-        return store
-    return _join(host, world.bcast(None), timeout)
+    store = _serve(host, 0, timeout) if placement.rank == 0 else None
+    port = _gather_text(world, "" if store is None else str(store.port))[0]
+    return _join(host, int(port), timeout) if store is None else store
+
+
+def _gather_text(world: Any, text: str) -> list[str]:
+    """mpi4py's `allgather`, in lower case, would unpickle what the peers send."""
+    texts = bytearray(_TEXT_BYTES * world.size)
+    world.Allgather(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES), texts)
+    return [texts[i : i + _TEXT_BYTES].decode().strip() for i in range(0, len(texts), _TEXT_BYTES)]
 
 
 def _import_mpi(placement: Placement) -> Any:

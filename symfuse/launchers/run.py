@@ -1,6 +1,8 @@
 """A front end to torchrun and mpirun, for ranks on this host. They manage the processes."""
 
 import contextlib
+import ctypes
+import functools
 import os
 import shutil
 import signal
@@ -14,6 +16,7 @@ from symfuse.launchers.mps import private_mps
 LAUNCHERS = ("torchrun", "mpirun")
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_PR_SET_PDEATHSIG = 1
 
 
 def run(
@@ -36,9 +39,9 @@ def run(
 
 
 def _torchrun(ranks: int) -> list[str]:
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--no-python"]
+    agent = [sys.executable, "-P", str(Path(__file__).with_name("agent.py"))]
     # Without "--", torchrun takes the script's options for abbreviations of its own.
-    return [sys.executable, "-m", "torch.distributed.run", *options, "--"]
+    return [*agent, f"--nproc-per-node={ranks}", "--no-python", "--"]
 
 
 def _mpirun(ranks: int) -> list[str]:
@@ -60,6 +63,8 @@ def _environment(ranks: int) -> dict[str, str]:
     for variable in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
         environment.pop(variable, None)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # for the script's own groups too
+        environment.setdefault(variable, "lo")
     root = Path(__file__).parents[2]
     if (root / "pyproject.toml").exists():  # a checkout, which may not be installed
         paths = [str(root), environment.get("PYTHONPATH")]
@@ -75,9 +80,13 @@ def _call(command: list[str], environment: dict[str, str]) -> int:
         received = number
         process.send_signal(number)
 
+    # SIGKILL cannot be forwarded, so the kernel is to stop the launcher when we are gone.
+    end_with_us = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     with contextlib.ExitStack() as cleanup:
         # In our session it would get Ctrl-C twice, and the second one cuts its clean-up short.
-        process = subprocess.Popen(command, env=environment, start_new_session=True)
+        process = subprocess.Popen(
+            command, env=environment, start_new_session=True, preexec_fn=end_with_us
+        )
         cleanup.enter_context(process)
         cleanup.callback(process.terminate)  # does nothing once it has ended
         if threading.current_thread() is threading.main_thread():

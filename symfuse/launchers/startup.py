@@ -4,13 +4,14 @@ import contextlib
 import math
 import os
 import socket
+import weakref
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
 from symfuse.launchers.discovery import Placement, discover, launched
-from symfuse.launchers.rendezvous import meeting, roll_call
+from symfuse.launchers.rendezvous import excuse, meeting, roll_call
 from symfuse.runtime.context import Context
 from symfuse.runtime.errors import UnsupportedDeviceError
 
@@ -37,11 +38,19 @@ def init(
     spawned = dist.is_initialized() and not launched()
     device = select_device(device, dist.get_rank() if spawned else placement.local_rank)
     with contextlib.ExitStack() as cleanup:
+        store = None
         if not dist.is_initialized():
-            cleanup.enter_context(_default_group(placement, device, timeout))
+            store = cleanup.enter_context(_default_group(placement, device, timeout))
         ctx = Context(heap_size=heap_size, device=device, timeout=timeout, programs=programs)
+        if store is not None:
+            cleanup.callback(_excuse_the_dead, store, weakref.ref(ctx))
         ctx._on_close.enter_context(cleanup.pop_all())
     return ctx
+
+
+def _excuse_the_dead(store: dist.Store, context: "weakref.ref[Context]") -> None:
+    if ctx := context():  # A strong reference would keep a dropped context's memory.
+        excuse(store, set(range(ctx.world_size)).difference(ctx.survivors()))
 
 
 def select_device(wanted: torch.device | str | int | None, local_rank: int) -> torch.device:
@@ -71,7 +80,9 @@ def choose_backend(gpus: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _default_group(placement: Placement, device: torch.device, timeout: float) -> Iterator[None]:
+def _default_group(
+    placement: Placement, device: torch.device, timeout: float
+) -> Iterator[dist.Store]:
     # An index is no identity: a launcher may show each rank only its own GPU, as number 0.
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     with meeting(placement, timeout) as store, contextlib.ExitStack() as environment:
@@ -89,7 +100,7 @@ def _default_group(placement: Placement, device: torch.device, timeout: float) -
         )
         group = dist.group.WORLD
         try:
-            yield
+            yield store
         finally:
             if dist.group.WORLD is group:  # the user may have destroyed or replaced it
                 dist.destroy_process_group()
