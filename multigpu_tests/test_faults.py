@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,26 @@ def test_every_disagreement_is_caught(new_context, what):
     assert "rank" in assert_faults(ctx, MismatchError, disagreements(ctx, ctx.rank == 1)[what])
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("what", "first", "second"),
+    [
+        ("operation", "all_reduce(", "all_gather("),
+        ("shape", "(6, 576)", "(3, 1152)"),
+        ("dtype", "torch.bfloat16", "torch.float16"),
+        ("op", "op=sum", "op=avg"),
+        ("eps", "eps=1e-06", "eps=1e-05"),
+        ("quant", "element=e4m3", "element=int8"),
+    ],
+)
+def test_a_mismatch_shows_both_sides(new_context, what, first, second):
+    ctx = new_context(timeout=30)
+    message = assert_faults(ctx, MismatchError, disagreements(ctx, ctx.rank == 1)[what])
+    zero, one = sorted(message.splitlines()[1:3])
+    assert zero.startswith("  rank 0: ") and first in zero
+    assert one.startswith("  rank 1: ") and second in one
+
+
 @pytest.mark.ranks(8)
 def test_one_odd_rank_among_many_is_named(new_context):
     ctx = new_context()
@@ -111,9 +132,19 @@ def test_a_heap_tensor_on_one_rank_only_works_or_is_caught(new_context, name):
 @pytest.mark.parametrize("option", ["heap_size", "programs"])
 def test_ranks_that_disagree_at_start_up(new_context, option):
     value = {"heap_size": 2**22, "programs": 2}[option] * (2 if dist.get_rank() == 1 else 1)
-    with pytest.raises(MismatchError, match=option):
+    sides = {"heap_size": "4194304, rank 1 has 8388608", "programs": "2, rank 1 has 4"}[option]
+    with pytest.raises(MismatchError, match=f"{option}: rank 0 has {sides}"):
         new_context(**{option: value})
     run_and_check(new_context(), "all_reduce")
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_run_different_releases(new_context):
+    with (
+        mock.patch("symfuse.runtime.fabric.__version__", f"7.{dist.get_rank()}"),
+        pytest.raises(MismatchError, match=r"version: rank 0 has 7\.0, rank 1 has 7\.1"),
+    ):
+        new_context()
 
 
 @pytest.mark.ranks(2)
@@ -157,7 +188,9 @@ def test_a_rank_that_leaves_by_an_exception_releases_its_peers(new_context):
         with pytest.raises(ZeroDivisionError), ctx:
             raise ZeroDivisionError
     else:
-        assert "rank 1" in assert_faults(ctx, SymfuseError, call)
+        message = assert_faults(ctx, SymfuseError, call)
+        assert "rank 1 left the context with ZeroDivisionError" in message
+        assert "all_reduce" in message
         with pytest.raises(SymfuseError) as caught:
             ctx.synchronize()
         assert not isinstance(caught.value, PeerTimeoutError)
@@ -186,6 +219,6 @@ def test_a_rank_that_dies_in_mid_kernel(new_context):
     with pytest.raises(RuntimeError):
         dist.barrier()  # fails when the other end of its socket has gone
     # The first call may well succeed, on what rank 1 sent before it died.
-    assert "rank 1" in assert_faults(hasty, PeerTimeoutError, lambda: (call(), call()))
+    assert "rank 1 died" in assert_faults(hasty, PeerTimeoutError, lambda: (call(), call()))
     assert_poisoned(call.outs)
     hasty.close()

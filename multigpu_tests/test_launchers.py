@@ -7,12 +7,15 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from multigpu_tests.census import family, listeners, mapped_files, state_of, wait_until
 
 pytestmark = pytest.mark.tooling
 
@@ -165,3 +168,104 @@ def test_a_signal_reaches_the_rank(tmp_path, launcher, number):
         process.send_signal(number)
         assert process.wait(timeout=120) == 128 + number
         assert held.read() == ""
+
+
+STUCK = """
+import os, pathlib, signal, sys, time
+import symfuse
+
+folder = pathlib.Path(__file__).parent
+with symfuse.init(device=sys.argv[1], timeout=3600) as ctx:
+    symfuse.barrier(ctx)
+    ctx.synchronize()
+    (folder / f"{ctx.rank}-{os.getpid()}.pid").touch()
+    while ctx.rank == 1:
+        time.sleep(0.05)
+        assert not (folder / "raise").exists()
+    symfuse.barrier(ctx)
+    ctx.synchronize()
+"""
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "event", "status"),
+    [
+        ("torchrun", "Ctrl-C", 128 + signal.SIGINT),
+        slow("torchrun", "a rank is killed", 1),
+        slow("torchrun", "a rank raises", 1),
+        slow("torchrun", "the launcher is killed", -signal.SIGKILL),
+        slow("Open MPI", "a rank is killed", 128 + signal.SIGKILL),
+        slow("MPICH", "Ctrl-C", 128 + signal.SIGINT),
+    ],
+)
+def test_a_job_listens_on_loopback_and_leaves_nothing_behind(job, launcher, event, status):
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        pytest.skip("a client that dies in mid-kernel can take the MPS server with it")
+    name, variables = choose(launcher)
+    script = Path(job[0])
+    script.write_text(STUCK)
+    command = [*SYMFUSE_RUN, "-n", "2", "--launcher", name, *job]
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with start(command, variables, preexec_fn=restore) as process:
+        wait_until(lambda: len(list(script.parent.glob("*.pid"))) == 2, 240)
+        ranks = [int(path.stem[2:]) for path in sorted(script.parent.glob("*.pid"))]
+        members = family(process.pid)
+        if launcher != "MPICH":  # Neither it nor any mpirun can be told where to listen.
+            ours = members if launcher == "torchrun" else ranks
+            addresses = [address for pid in ours for address in listeners(pid)]
+            assert len(addresses) >= 3  # the store, and each rank's Gloo
+            assert all(address.is_loopback for address in addresses), addresses
+        named = {file for pid in ranks for file in mapped_files(pid) if file.startswith("/dev/shm")}
+        if event == "a rank raises":
+            script.with_name("raise").touch()
+        elif event == "a rank is killed":
+            os.kill(ranks[1], signal.SIGKILL)
+        else:
+            process.send_signal(signal.SIGINT if event == "Ctrl-C" else signal.SIGKILL)
+        assert process.wait(timeout=120) == status
+    # A GPU's memory and a nameless file both go with the last process that has them.
+    wait_until(lambda: all(state_of(pid) == "Z" for pid in members))
+    if launcher == "torchrun":  # MPI has shared memory of its own.
+        assert not any(map(os.path.exists, named))
+
+
+UNGUARDED = """
+import os, sys, time
+import symfuse
+
+ctx = symfuse.init(device=sys.argv[1], timeout=3600)
+if ctx.rank == 1:
+    eval(sys.argv[2])
+try:
+    symfuse.barrier(ctx)
+    ctx.synchronize()
+finally:
+    ctx.close()
+    print("closed")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        ("1 / 0", "rank 1 left the context with ZeroDivisionError"),
+        ("os._exit(3)", "rank 1 died, and rank 0 waited in call 1, barrier()"),
+    ],
+)
+def test_without_a_launcher_the_survivor_ends_by_itself(job, end, message):
+    Path(job[0]).write_text(UNGUARDED)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    world["PYTHONPATH"] = str(ROOT)
+    with start([sys.executable, *job, end], world | {"RANK": "1"}):
+        status, output = finish([sys.executable, *job, end], world | {"RANK": "0"})
+    assert status == 1
+    assert "closed\n" in output
+    assert message in output
+    assert "timed out" not in output  # PyTorch's warning, had it waited for rank 1 in the store

@@ -18,6 +18,13 @@ LAUNCHERS = ("torchrun", "mpirun")
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 
+# Left to themselves, these libraries listen on the host's other interfaces too.
+_ON_ONE_HOST = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMPI_MCA_btl": "self,vader",
+}
+
 
 def run(
     argv_of_python: list[str], ranks: int, launcher: str = "torchrun", mps: bool = False
@@ -58,13 +65,11 @@ def _mpirun(ranks: int) -> list[str]:
 
 
 def _environment(ranks: int) -> dict[str, str]:
-    environment = dict(os.environ)
+    environment = _ON_ONE_HOST | dict(os.environ)
     # Cluster schedulers preset these, and they would outrank mpirun's variables.
     for variable in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
         environment.pop(variable, None)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # for the script's own groups too
-        environment.setdefault(variable, "lo")
     root = Path(__file__).parents[2]
     if (root / "pyproject.toml").exists():  # a checkout, which may not be installed
         paths = [str(root), environment.get("PYTHONPATH")]

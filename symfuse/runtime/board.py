@@ -164,12 +164,12 @@ class Board:
             return MismatchError, (
                 f"in {call}, rank {peer} sends another size than rank {rank} expects from it"
             )
-        if fault in (Fault.ABSENT, Fault.TIMEOUT):
-            # A rank that died with a fault of its own, or after a refusal, is not the cause.
-            lost = [other for other in dead if not verdicts[other]]
-            if lost and not (fault == Fault.ABSENT and self._has_refused(peer, signature)):
-                names = " and ".join(f"rank {other}" for other in lost)
-                return PeerTimeoutError, f"{names} died, and rank {rank} waited in {call}"
+        # Ranks may have died since, because of this very fault. Only blame one that was awaited.
+        lost = [peer] if peer in dead and not self._has_refused(peer, signature) else []
+        if fault == Fault.TIMEOUT and self._column(layout.EXTRA_NS)[rank] < 0:
+            lost = lost or dead  # The wait was cut short on their account.
+        if lost and fault in (Fault.ABSENT, Fault.TIMEOUT):
+            return PeerTimeoutError, f"rank {lost[0]} died, and rank {rank} waited in {call}"
         if fault == Fault.ABSENT:
             return MismatchError, (
                 f"rank {rank} made {call}, but rank {peer} refused it or had closed its context"
