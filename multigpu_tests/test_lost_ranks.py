@@ -95,6 +95,18 @@ def test_a_rank_may_exit_after_its_last_call(new_context):
     ctx.close()
 
 
+@pytest.mark.ranks(2)
+def test_a_successful_exit_from_the_with_block_is_no_fault(new_context):
+    ctx = new_context()
+    if ctx.rank == 1:
+        with pytest.raises(SystemExit), ctx:
+            raise SystemExit(0)
+    else:
+        wait_until(lambda: "1 (closed)" in ctx._calls.fabric.board.flight_record())
+        ctx.synchronize()
+        ctx.close()
+
+
 @triton.jit
 def _exchange(frame, x, sent, BLOCK: tl.constexpr):
     link = begin(frame)
