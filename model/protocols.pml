@@ -1,0 +1,316 @@
+/* The barrier and the packet exchange, and the kernels' use of them, for the spin model checker.
+ *
+ * The ranks make a sequence of calls, each of any kind and on any grid. Spin tries every
+ * such sequence in every interleaving. It finds data that is read early or stale, data that is
+ * overwritten before it is read, and deadlock. tests/test_model.py runs it; by hand:
+ *
+ *     spin -DRANKS=3 -DLANES=1 -DFLAW=NO_WIPE -search protocols.pml
+ *
+ * Each inline names the function in symfuse/runtime/device that it stands for. Signals have no
+ * signature here, which is the worst case: a replayed graph repeats its signatures.
+ */
+
+#ifndef RANKS
+#define RANKS 2
+#endif
+#ifndef LANES
+#define LANES 2
+#endif
+#ifndef CALLS
+#define CALLS 0 /* How many calls there are, or 0 for no end. */
+#endif
+#ifndef TIMEOUTS
+#define TIMEOUTS 0 /* Whether a wait may give up, at any moment. */
+#endif
+
+mtype = {
+    BARRIER,
+    PACKETS,   /* One round of packets. */
+    RELAYED,   /* Two rounds. */
+    BROADCAST, /* Two rounds, in which only rank 0 has a payload. */
+    STREAMED,  /* One round through the mailboxes. */
+    TWO_SHOT,  /* Two rounds. */
+    DIRECT,    /* Input and output are on the heap. */
+    PULL,      /* Only the input is. */
+    PUSH,      /* Only the output is. */
+    POOLED,    /* One program has every lane's mailboxes. */
+    STAGED     /* Peers read the workspace, as in all_gather_matmul. */
+}
+
+/* The first two sets share only the signals, and to each a round of the other is a bare barrier.
+ * So they can be checked apart, which takes far fewer states. */
+#define PACKET_KINDS(k) (k == BARRIER || k == PACKETS || k == RELAYED || k == BROADCAST)
+#define HEAP_KINDS(k) (k == BARRIER || !PACKET_KINDS(k))
+#define ONE_ROUND_KINDS(k) (k == PACKETS || k == STREAMED)
+#define ALL_KINDS(k) true
+#ifndef KINDS
+#define KINDS ALL_KINDS
+#endif
+
+/* Deliberate mistakes, each of which must be found. */
+#define NONE 0
+#define ONE_INBOX 1
+#define ONE_BIT_EPOCH 2
+#define ONE_PACKET_BUFFER 3
+#define NO_HEADER 4
+#define NO_WIPE 5
+#define NO_BARRIER_AFTER_WIPE 6
+#define ONE_MAILBOX 7
+#define MAILBOXES_FOLLOW_GRID 8
+#define NO_ENTRY_BARRIER 9
+#define NO_EXIT_BARRIER 10
+#define NO_BARRIER_BEFORE_POOLING 11
+#define NO_BARRIER_AFTER_POOLING 12
+#define NO_WITHDRAWAL 13
+#ifndef FLAW
+#define FLAW NONE
+#endif
+
+/* Both counters are cut to two bits, so that they wrap again and again. */
+#define EPOCH_MASK (FLAW == ONE_BIT_EPOCH -> 1 : 3)
+#define LAST_TAG 3
+#define WITHDRAWN 4
+
+/* A short sequence starts just before both wraps. */
+#define FIRST_EPOCH (CALLS -> 2 : 0)
+#define FIRST_TAG (CALLS -> 2 : 0)
+
+#define CELLS (LANES * 2 * RANKS)
+
+typedef Rank {
+    /* Its memory. A packet and a mailbox hold no data, only whether it has yet to be read. */
+    byte inbox[CELLS] = FIRST_EPOCH;
+    byte packet_tag[CELLS] = FIRST_TAG / 2;
+    bool packet_unread[CELLS];
+    bool mail_unread[CELLS];
+    bool staged; /* Call.borrow_workspace has put rows where the mailboxes are. */
+
+    /* Its stream. */
+    mtype kind;
+    byte grid;
+    byte running; /* A bit for each program that has not finished. */
+    bool behind;  /* Another rank has launched a call that this one has not. */
+    bool failed;
+}
+Rank ranks[RANKS];
+
+mtype newest_kind;
+byte newest_grid, calls;
+bool spoiled[LANES]; /* This lane has read the tensor of a rank that had given up on the call. */
+
+#define own ranks[rank]
+#define cell(turn, source) ((lane * 2 + (turn)) * RANKS + (source))
+#define peer(step) ((rank + (step)) % RANKS)
+#if RANKS == 2
+#define all_peers(holds) holds(peer(1))
+#define each_peer(action) action(peer(1))
+#elif RANKS == 3
+#define all_peers(holds) (holds(peer(1)) && holds(peer(2)))
+#define each_peer(action) action(peer(1)); action(peer(2))
+#endif
+
+inline unless_flaw(flaw) { if :: FLAW != flaw -> barrier() :: else fi }
+
+/* signals.py */
+
+#define inbox_of(source) cell((FLAW == ONE_INBOX -> 0 : epoch & 1), source)
+#define has_signalled(p) (own.inbox[inbox_of(p)] == epoch)
+
+inline post_epoch(p) { ranks[p].inbox[inbox_of(rank)] = epoch }
+inline withdraw_signal(p) { ranks[p].inbox[inbox_of(rank)] = WITHDRAWN }
+
+/* One step for all peers: a signal that comes late is like a peer that looks late. */
+inline send_signal() { d_step { epoch = (epoch + 1) & EPOCH_MASK; each_peer(post_epoch) } }
+
+#if TIMEOUTS
+#define wait_until(condition) if :: condition :: goto give_up fi
+#else
+#define wait_until(condition) condition
+#endif
+
+/* barrier.py */
+
+inline barrier() {
+    send_signal();
+    wait_until(all_peers(has_signalled))
+}
+
+/* packets.py */
+
+#define slot_of(source) cell((FLAW == ONE_PACKET_BUFFER -> 0 : tag & 1), source)
+#define has_payload(source) (kind != BROADCAST || source == 0)
+#define has_sent(p) \
+    (has_payload(p) -> has_signalled(p) && own.packet_tag[slot_of(p)] == tag \
+                     : has_signalled(p) || FLAW == NO_HEADER)
+
+inline store_packets(p) {
+    if
+    :: has_payload(rank) ->
+        assert(!ranks[p].packet_unread[slot_of(rank)]);
+        ranks[p].packet_unread[slot_of(rank)] = true;
+        ranks[p].packet_tag[slot_of(rank)] = tag
+    :: else
+    fi
+}
+
+inline take_packets(p) {
+    assert(own.packet_unread[slot_of(p)] == has_payload(p));
+    own.packet_unread[slot_of(p)] = false
+}
+
+inline exchange_packets() {
+    send_signal(); /* It has no fence, so at worst it overtakes the packets. */
+    d_step { tag++; each_peer(store_packets) }
+    atomic { wait_until(all_peers(has_sent)); each_peer(take_packets) }
+    if
+    :: tag == LAST_TAG -> restart_tags()
+    :: else
+    fi
+}
+
+inline restart_tags() {
+    barrier();
+    d_step {
+        for (i : cell(0, 0) .. cell(1, RANKS - 1)) {
+            own.packet_tag[i] = (FLAW == NO_WIPE -> own.packet_tag[i] : 0)
+        }
+        i = 0; tag = 0
+    }
+    unless_flaw(NO_BARRIER_AFTER_WIPE)
+}
+
+/* addresses.py. A program that pools lanes has mailboxes of several cells, laid out anew. */
+
+#define width (kind == POOLED || FLAW == MAILBOXES_FOLLOW_GRID -> LANES / own.grid : 1)
+#define mailbox(turn, source) \
+    (lane * 2 * RANKS + ((FLAW == ONE_MAILBOX -> 0 : (turn) & 1) * RANKS + source) * width)
+
+inline fill_outbox(p) {
+    ranks[p].staged = false;
+    for (i : mailbox(epoch + 1, rank) .. mailbox(epoch + 1, rank) + width - 1) {
+        assert(!ranks[p].mail_unread[i]);
+        ranks[p].mail_unread[i] = true
+    }
+    i = 0
+}
+
+inline read_inbox(p) {
+    for (i : mailbox(epoch, p) .. mailbox(epoch, p) + width - 1) {
+        assert(own.mail_unread[i]);
+        own.mail_unread[i] = false
+    }
+    i = 0
+}
+
+inline mail() {
+    d_step { each_peer(fill_outbox) }
+    barrier();
+    d_step { each_peer(read_inbox) }
+}
+
+/* A peer's tensors are this call's only while its kernel runs. */
+#define in_this_call(p) (ranks[p].running && ranks[p].behind == own.behind)
+
+inline on_peer(p) {
+    assert(in_this_call(p) || ranks[p].failed);
+    assert(kind != STAGED || ranks[p].staged && own.staged || ranks[p].failed);
+    spoiled[lane] = spoiled[lane] || !in_this_call(p)
+}
+
+inline access_in_place() { d_step { each_peer(on_peer) } }
+
+/* lifecycle.py */
+
+inline finish() {
+    kind = 0;
+    own.running = own.running & ~(1 << lane);
+    if :: !own.running -> own.kind = 0; own.grid = 0; own.staged = false :: else fi
+}
+
+/* Program `lane` of every kernel on one rank. Its locals are the lane's state word. */
+active [RANKS * LANES] proctype program() {
+    byte rank = _pid / LANES, lane = _pid % LANES, epoch = FIRST_EPOCH, tag = FIRST_TAG, i;
+    mtype kind;
+
+end:
+    do
+    :: d_step { own.running & (1 << lane) -> kind = (own.failed -> 0 : own.kind) } /* begin */
+        if
+        :: !kind -> goto fail
+        :: kind == BARRIER -> barrier()
+        :: kind == PACKETS -> exchange_packets()
+        :: kind == RELAYED || kind == BROADCAST -> exchange_packets(); exchange_packets()
+        :: kind == STREAMED -> mail()
+        :: kind == TWO_SHOT -> mail(); mail()
+        :: kind == DIRECT || kind == STAGED ->
+            unless_flaw(NO_ENTRY_BARRIER); access_in_place(); unless_flaw(NO_EXIT_BARRIER)
+        :: kind == PULL -> barrier(); access_in_place(); mail()
+        :: kind == PUSH -> mail(); access_in_place(); barrier()
+        :: kind == POOLED ->
+            unless_flaw(NO_BARRIER_BEFORE_POOLING); mail(); unless_flaw(NO_BARRIER_AFTER_POOLING)
+        fi;
+        d_step { assert(!spoiled[lane]); finish() }
+    od;
+
+#if TIMEOUTS
+give_up: /* _report */
+    if :: FLAW != NO_WITHDRAWAL -> d_step { each_peer(withdraw_signal) } :: else fi;
+#endif
+fail:
+    atomic { own.failed = true; finish() }
+}
+
+#define may_pick(k) KINDS(k) -> newest_kind = k
+
+inline pick_call() {
+    if
+    :: may_pick(BARRIER)
+    :: may_pick(PACKETS)
+    :: may_pick(RELAYED)
+    :: may_pick(BROADCAST)
+    :: may_pick(STREAMED)
+    :: may_pick(TWO_SHOT)
+    :: may_pick(DIRECT)
+    :: may_pick(PULL)
+    :: may_pick(PUSH)
+    :: may_pick(POOLED)
+    :: may_pick(STAGED)
+    fi;
+    if
+    :: newest_grid = 1
+    :: LANES > 1 && newest_kind != POOLED -> newest_grid = LANES
+    fi
+}
+
+#define is_level(p) !ranks[p].behind
+
+#define may_lead ((!CALLS || calls < CALLS) && (FLAW == NONE || all_peers(is_level)))
+
+inline leave_behind(p) { ranks[p].behind = true }
+
+/* A rank's stream starts a kernel once the one before has ended. The first there picks the call. */
+active [RANKS] proctype stream() {
+    byte rank = _pid - RANKS * LANES, i;
+
+end:
+    do
+    :: atomic {
+        !own.running && !own.failed && (own.behind || may_lead) ->
+        if
+        :: own.behind -> own.behind = false
+        :: else ->
+            assert(all_peers(is_level)); /* So remembering one call is enough. */
+            each_peer(leave_behind);
+            pick_call();
+            calls = calls + (CALLS > 0)
+        fi;
+        own.kind = newest_kind; own.grid = newest_grid; own.running = (1 << own.grid) - 1;
+        if :: all_peers(is_level) -> newest_kind = 0; newest_grid = 0 :: else fi;
+        d_step {
+            own.staged = (own.kind == STAGED);
+            for (i : 0 .. CELLS - 1) { assert(!(own.staged && own.mail_unread[i])) }
+            i = 0
+        }
+    }
+    od
+}
