@@ -1,0 +1,82 @@
+"""What `scripts/memcheck` runs on two ranks: every kernel, at sizes that end in mid-tile."""
+
+import sys
+import time
+
+import torch
+
+import symfuse
+from multigpu_tests import calls, products
+from multigpu_tests.helpers import mine, per_rank, place
+from multigpu_tests.test_dispatch import Traffic
+from multigpu_tests.test_moe import Layer
+from tests import reference
+from tests.experts import normal, random_model
+from tests.formats import as_quant, assert_same_quantized
+from tests.reference import Format
+from tests.tensors import assert_same_bits, random
+
+
+def collectives_and_norms(ctx):
+    for name, algorithm in calls.PATHS:
+        calls.run_and_check(ctx, name, algorithm, rows=7)
+    for name in ("all_reduce_rmsnorm", "reduce_scatter_rmsnorm"):
+        calls.run_and_check(ctx, name, "packets", rows=3, hidden=2500)  # programs share a row
+
+
+def odd_sizes(ctx):
+    calls.run_and_check(ctx, "all_reduce", "packets", hidden=77)
+    calls.run_and_check(ctx, "reduce_scatter_rmsnorm", "streamed", hidden=77)
+    xs, sizes = per_rank(ctx, (5, 77)), [[1, 4], [5, 0]]
+    options = {"send_sizes": sizes[ctx.rank], "recv_sizes": [row[ctx.rank] for row in sizes]}
+    received = symfuse.all_to_all(mine(ctx, xs), ctx, **options)
+    assert_same_bits(received, reference.all_to_all(xs, ctx.rank, sizes))
+
+
+def quantisation(ctx):
+    x = random((7, 330))  # the last group is short
+    for fmt in (Format("fp8_per_group", layout="column_major"), Format("nvfp4", layout="swizzled")):
+        quant, expected = as_quant(fmt, ctx.device), reference.quantize(x, fmt)
+        planes = symfuse.quantize(place(ctx, x), quant)
+        assert_same_quantized(planes, expected)
+        assert_same_bits(symfuse.dequantize(*planes, quant), reference.dequantize(*expected, fmt))
+
+
+def experts(ctx):
+    model, x = random_model(ctx.device, "fp8_per_block", hidden=160, inner=32), normal((7, 160))
+    result = symfuse.shared_expert(place(ctx, x), model.experts, ctx, gather=True)
+    model.assert_close(result, model.exact(x).sum(0))
+    result = symfuse.shared_expert(place(ctx, x), model.experts, ctx)
+    model.assert_close(calls.own_rows(ctx, result), calls.own_rows(ctx, model.exact(x).sum(0)))
+    Traffic(ctx, (5, 2)).round_trip()
+    layer = Layer(Traffic(ctx, (5, 2)), shared_count=1)
+    layer.check(layer())
+
+
+def matmuls(ctx):
+    for kind, algorithm in products.PATHS:
+        call = kind(ctx, algorithm, [5, 23], bias=True)
+        call.check(call())
+    scaled = {"depth": 136, "width": 130, "scaling": ("tensor", "row"), "bias": True}
+    call = products.Gather(ctx, "sequential", [4, 3], **scaled)
+    call.check(call())
+
+
+def overrun(ctx):
+    """A real kernel, on an input that is 16 bytes shorter than it claims. Memcheck must object."""
+    call = calls.Call(ctx, "all_reduce", "packets", rows=7)
+    call.x.untyped_storage().resize_(call.x.nbytes - 16)
+    call()
+
+
+FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, matmuls)
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with symfuse.init("64MiB", timeout=120, programs=4) as ctx:
+        started = time.monotonic()
+        for family in [overrun] if sys.argv[1:] == ["--overrun"] else FAMILIES:
+            family(ctx)
+            ctx.synchronize()
+            if ctx.rank == 0:
+                print(f"[{time.monotonic() - started:5.1f} s] {family.__name__}", flush=True)
