@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from symfuse.bench.command import add_bench_arguments, add_tune_arguments, bench, tune
+from symfuse.doctor.command import add_doctor_arguments, doctor
 from symfuse.launchers.run import LAUNCHERS, run
 from symfuse.runtime.version import __version__
 
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("run", "start a script as several ranks on this host", _add_run_arguments, _run),
         ("bench", "check and time an operation beside its peers", add_bench_arguments, bench),
         ("tune", "measure which algorithm is best on this machine", add_tune_arguments, tune),
+        ("doctor", "check this machine, and say how to fix it", add_doctor_arguments, doctor),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)

@@ -22,7 +22,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"symfuse {symfuse.__version__}\n"
 
 
-@pytest.mark.parametrize("command", ["run", "bench", "tune"])
+@pytest.mark.parametrize("command", ["run", "bench", "tune", "doctor"])
 def test_help(capsys, command):
     assert exit_status(command, "--help") == 0
     assert f"usage: symfuse {command}" in capsys.readouterr().out
@@ -61,6 +61,8 @@ def test_run_leaves_the_scripts_arguments_alone(monkeypatch, argv, expected):
         (["bench", "soak", "--calls", "0"], "must be an integer from 1"),
         (["bench", "barrier", "--break", "no-exit-barrier"], "are for soak"),
         (["tune", "soak"], "no algorithms to choose from"),
+        (["doctor", "--ranks", "17"], "--ranks must be from 1 to 16"),
+        (["doctor", "--timeout", "nan"], "--timeout must be a positive number"),
     ],
 )
 def test_mistakes_get_a_message(monkeypatch, tmp_path, capsys, argv, message):
