@@ -1,5 +1,6 @@
 """Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap."""
 
+from symfuse import hosts as _hosts  # noqa: F401  (it serves groups that span hosts)
 from symfuse.comms.all_gather import all_gather
 from symfuse.comms.all_to_all import all_to_all
 from symfuse.comms.barrier import barrier

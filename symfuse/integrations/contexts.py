@@ -3,7 +3,6 @@
 import logging
 import os
 import weakref
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,15 +13,12 @@ from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.layout import MAX_RANKS
 from symfuse.runtime.rendezvous import Rendezvous
 from symfuse.runtime.streams import StreamOrder
+from symfuse.runtime.topology import host_identity
 
 REDUCIBLE = frozenset(DTYPES)
 
 _logger = logging.getLogger(__name__)
 _orders: "weakref.WeakValueDictionary[torch.device, StreamOrder]" = weakref.WeakValueDictionary()
-
-
-def host_identity() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
 def can_share_memory(group: dist.ProcessGroup, device_type: str, timeout: float) -> bool:
@@ -51,6 +47,10 @@ def open_context(group: dist.ProcessGroup, device: torch.device, timeout: float)
         )
     except UnsupportedDeviceError as error:
         _logger.warning("symfuse leaves this group to its usual backend: %s", error)
+        return None
+    if type(ctx) is not Context:  # Its GPUs lack peer access, so there would be nothing to gain.
+        ctx.close()
+        _logger.warning("symfuse leaves this group to its usual backend: it cannot share memory")
         return None
     # Each group may fill the GPU with waiting programs. On different streams, two groups could
     # then starve each other, so all of them keep one order.

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.errors import PeerTimeoutError, SymfuseError
-from symfuse.runtime.fabric import connect
+from symfuse.runtime.fabric import Span, connect
 from symfuse.runtime.rendezvous import Rendezvous
 from symfuse.runtime.streams import outside_capture
 
@@ -39,7 +39,7 @@ def meet(call: Call, **agreed: object) -> None:
 
 
 class Context:
-    """The ranks of one host, joined by a symmetric heap. Creating one is collective.
+    """Ranks that are joined by a symmetric heap on each host. Creating one is collective.
 
     Args:
         group: an existing process group of any backend; the default group if None.
@@ -51,6 +51,9 @@ class Context:
         programs: the most programs that a kernel may have. By default the GPU's processors,
             divided among the ranks on it. Contexts that run at once should share that number.
     """
+
+    _spanning: ClassVar[Any]
+    """The subclass for a group that spans hosts, which `symfuse.hosts` puts here."""
 
     def __init__(
         self,
@@ -67,18 +70,24 @@ class Context:
             raise TypeError(f"group must be a process group that has this rank, got {group!r}")
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
-        fabric = connect(Rendezvous(group, timeout), heap_size, device, timeout, programs)
+        meeting = Rendezvous(group, timeout)
+        fabric = connect(meeting, heap_size, device, timeout, programs)
         self.group = group
-        self.rank, self.world_size, self.device = fabric.rank, fabric.world_size, fabric.device
+        self.rank, self.world_size, self.device = meeting.rank, meeting.world_size, fabric.device
         # Shapes depend on the rank and the size, so these must be in a compiled graph's cache key.
         self.name = f"{next(_numbers)}:{self.rank}/{self.world_size}"
         by_name[self.name] = self
         self._timeout = timeout
         self._hardware, self._ranks_per_gpu = fabric.hardware, fabric.ranks_per_gpu
+        self._on_close = ExitStack()
+        if isinstance(fabric, Span):
+            # Only the ranks together can tell which kind they need, and that is after `__new__`.
+            self.__class__ = self._spanning
+            self._spanning._join(self, meeting, fabric)
+            return
         self._calls: Calls | None = Calls(fabric)
         self._paths, self._nbytes = self._calls.paths, self._calls.nbytes
         self._dead: list[int] = []
-        self._on_close = ExitStack()
         self._shut_down = weakref.finalize(self, outside_capture, self._calls.shut_down)
         self._shut_down.atexit = False  # An exiting process should not wait for absent peers.
 

@@ -1,18 +1,18 @@
 """Start-up: ranks agree on a context's shape, and map each other's memory."""
 
-import socket
+import os
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from symfuse.runtime import layout, tuning
+from symfuse.runtime import layout, topology, tuning
 from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
 from symfuse.runtime.board import RECORDS_BYTES, Board, board_bytes, to_ns
-from symfuse.runtime.errors import MismatchError, SymfuseError, UnsupportedDeviceError
+from symfuse.runtime.errors import MismatchError, SymfuseError
 from symfuse.runtime.heap import Heap, workspace_size
 from symfuse.runtime.memory import provider_for
 from symfuse.runtime.memory.cpu import HostRegion, address_of, map_host_region
@@ -21,6 +21,7 @@ from symfuse.runtime.parameters import Ints
 from symfuse.runtime.presence import Presence
 from symfuse.runtime.rendezvous import Rendezvous
 from symfuse.runtime.sizes import format_size, parse_size
+from symfuse.runtime.topology import Topology
 from symfuse.runtime.version import __version__
 from symfuse.runtime.watchdog import open_contexts, watching
 
@@ -59,13 +60,30 @@ class Fabric:
     """Closing it unmaps all that this rank does not own, and stops the watchdog."""
 
 
+@dataclass(frozen=True)
+class Span:
+    """What ranks agree on instead, if they cannot all share memory. `symfuse.hosts` goes on."""
+
+    topology: Topology
+    heap_size: int
+    programs: int
+    ranks_per_gpu: int
+    hardware: str
+    device: torch.device
+    nccl: bool
+    loopback: bool
+    """Whether all ranks are in one network namespace, so that nothing need listen beyond it."""
+    isolated: list[int]
+    """The ranks of hosts whose GPUs lack peer access. Each counts as a host."""
+
+
 def connect(
     meeting: Rendezvous,
     heap_size: int | str,
     device_like: DeviceLike,
     timeout: float,
     programs: int | None,
-) -> Fabric:
+) -> Fabric | Span:
     """Collective. Work that can fail runs inside `meeting.step`, so that it fails on all ranks."""
     presence = Presence(meeting.rank)
     try:
@@ -82,12 +100,12 @@ def _connect(
     device_like: DeviceLike,
     timeout: float,
     programs: int | None,
-) -> Fabric:
+) -> Fabric | Span:
     rank, world_size = meeting.rank, meeting.world_size
 
     with meeting.step("introduce") as introductions:
         size = parse_size(heap_size)
-        _check_request(world_size, size, programs)
+        _check_request(size, programs)
         device = resolve_device(device_like)
         arch = arch_of(device)
         provider = provider_for(device, arch)
@@ -101,8 +119,10 @@ def _connect(
             "heap_size": size,
             "architecture": arch.name,
             "programs": programs,
-            "host": socket.gethostname(),
-            "boot": Path("/proc/sys/kernel/random/boot_id").read_text(),
+            "host": topology.host_identity(),
+            "network": topology.network_identity(),
+            "nccl": dist.is_nccl_available(),
+            "nccl shares": os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1",
             "name": provider.name,
             "gpu": provider.identity,
             "processors": provider.processors,
@@ -113,19 +133,26 @@ def _connect(
     ranks_per_gpu = max(Counter(peer["gpu"] for peer in peers).values()) * bool(provider.identity)
     sharing = f", {ranks_per_gpu} ranks per GPU" if ranks_per_gpu > 1 else ""
     hardware = peers[0]["name"] + sharing
+    programs = _budget(peers, ranks_per_gpu, programs)
+
+    hosts, isolated = _survey(meeting, peers, provider)
+    if len(hosts.hosts) > 1:
+        presence.close()
+        nccl = ranks_per_gpu > 0 and all(
+            peer["nccl"] and (ranks_per_gpu == 1 or peer["nccl shares"]) for peer in peers
+        )
+        loopback = len({peer["network"] for peer in peers}) == 1
+        return Span(
+            hosts, size, programs, ranks_per_gpu, hardware, device, nccl, loopback, isolated
+        )
     mailboxes = workspace_size(size) // (2 * world_size)
-    programs = min(_budget(peers, ranks_per_gpu, programs), mailboxes // _MIN_SLOT)
+    programs = min(programs, mailboxes // _MIN_SLOT)
 
     with meeting.step("greet"):
         presence.greet([peer["presence"] for peer in peers])
         meeting.is_gone = presence.is_gone
 
     with meeting.step("allocate") as allocations:
-        for other, peer in enumerate(peers):
-            if not provider.can_reach(peer["gpu"]):
-                raise UnsupportedDeviceError(
-                    f"rank {rank}'s GPU has no peer access to rank {other}'s"
-                )
         heap = provider.allocate(size)
         signals = provider.allocate(layout.signal_bytes(world_size), signals=True)
         secrets = {"heap": heap.handle, "signals": signals.handle}
@@ -175,9 +202,23 @@ def _connect(
         )
 
 
-def _check_request(world_size: int, heap_size: int, programs: int | None) -> None:
-    if world_size > layout.MAX_RANKS:
-        raise ValueError(f"a context has at most {layout.MAX_RANKS} ranks, got {world_size}")
+def _survey(
+    meeting: Rendezvous, peers: list[dict[str, Any]], provider: Provider
+) -> tuple[Topology, list[int]]:
+    """Which ranks can share memory, and those that are on one host and yet cannot."""
+    hosts = [peer["host"] for peer in peers]
+    if (most := max(Counter(hosts).values())) > layout.MAX_RANKS:
+        raise ValueError(f"a context has at most {layout.MAX_RANKS} ranks on a host, got {most}")
+    with meeting.step("reach") as reach:
+        near = (peer["gpu"] for peer in peers if peer["host"] == hosts[meeting.rank])
+        reach.offer = all(map(provider.can_reach, near))
+    divided = {host for host, whole in zip(hosts, reach.results, strict=True) if not whole}
+    isolated = [rank for rank, host in enumerate(hosts) if host in divided]
+    identities = [rank if host in divided else host for rank, host in enumerate(hosts)]
+    return Topology.of(identities, meeting.rank), isolated
+
+
+def _check_request(heap_size: int, programs: int | None) -> None:
     if open_contexts() >= MAX_CONTEXTS:
         raise SymfuseError(f"a process has at most {MAX_CONTEXTS} open contexts: close some")
     if heap_size < MIN_HEAP:
@@ -195,11 +236,6 @@ def _check_agreement(peers: list[dict[str, Any]]) -> None:
                     f"ranks disagree on {field}: rank 0 has {first[field]}, "
                     f"rank {rank} has {peer[field]}"
                 )
-        if peer["boot"] != first["boot"]:
-            raise UnsupportedDeviceError(
-                f"a context's ranks must share a host: rank 0 is on {first['host']}, "
-                f"rank {rank} on {peer['host']}. Make a process group for each host."
-            )
 
 
 def _budget(peers: list[dict[str, Any]], ranks_per_gpu: int, requested: int | None) -> int:

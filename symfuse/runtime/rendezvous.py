@@ -56,10 +56,13 @@ class Rendezvous:
         self._post(keys[self.rank], {"result": step.offer})
         deadline = time.monotonic() + self._timeout
         step.results = [self._read(rank, keys, deadline) for rank in range(self.world_size)]
-        while (
-            len(self._posted) > 1
-        ):  # Every rank has come this far, so none reads the earlier ones.
+        # Every rank has come this far, so none reads the earlier ones.
+        while len(self._posted) > 1:
             self._store.delete_key(self._posted.pop(0))
+
+    def store_for(self, name: str) -> dist.Store:
+        """A part of the store that is this context's alone, for a group of some of its ranks."""
+        return dist.PrefixStore(f"symfuse/{self._context}/{name}", self._store)
 
     def _post(self, key: str, report: dict[str, Any]) -> None:
         self._store.set(key, json.dumps(report))

@@ -14,6 +14,7 @@ from symfuse.fused.moe.routing import DispatchHandle, Routes, Shape
 from symfuse.fused.moe.shared import shared_expert
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS
+from symfuse.hosts.experts import dispatched_tokens, routed_at_home
 from symfuse.integrations.ops.formats import decode, encode, fake_planes, planes
 from symfuse.integrations.ops.library import context, define, deliver, detached, ops, stands_in_for
 from symfuse.runtime.context import Context
@@ -137,7 +138,10 @@ def _fake_dispatch(
     quant: str | None,
 ) -> list[Tensor]:
     world = context(ctx).world_size
-    experts, choices = num_experts // world, (max_tokens, world, ids.shape[1])
+    experts, choices = (
+        num_experts // world,
+        (*routed_at_home(context(ctx), max_tokens), ids.shape[1]),
+    )
     shapes = (experts,), (1,), choices[:1], choices[:2], choices
     return [
         *fake_planes(x, (experts, world * max_tokens), quant),
@@ -201,8 +205,8 @@ def _combine(
     residual: Tensor | None,
 ) -> Tensor:
     found, taken = context(ctx), Routes(*routes)
-    max_tokens, world, top_k = taken.rows.shape
-    shape = Shape(world, experts, top_k)
+    shape = Shape(found.world_size, experts, taken.rows.shape[-1])
+    max_tokens = dispatched_tokens(found, len(taken.rows))
     handle = DispatchHandle(found, call_number, shape, max_tokens, tokens, taken)
     return combine(y, handle, found, scale=scale, residual=residual)
 

@@ -1,0 +1,77 @@
+"""What a rank tells all others outside any call: that it has failed, or that it is compiling.
+
+Each has a standing receive from every peer, which Gloo fills with no thread waiting for it.
+"""
+
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from symfuse.hosts.network import COMPILING_TAG, FAULT_TAG, Network, from_records
+from symfuse.runtime.errors import SymfuseError
+
+# Bytes arrive in order, so the last field tells that a record is whole.
+_FAULT = np.dtype([("kind", "S32"), ("text", "S4063"), ("whole", "?")])
+_KINDS = {kind.__name__.encode(): kind for kind in SymfuseError.__subclasses__()}
+_DELIVERY = timedelta(milliseconds=500)
+
+
+class Notices:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._faults, self._compiling = np.zeros(network.size, _FAULT), np.zeros(network.size, "?")
+        self._receives: dict[tuple[int, int], Any] = {}
+        self._sends: list[Any] = []  # Gloo needs them until they are done, and does not say when.
+        for peer in network.peers:
+            self._listen(self._faults, peer, FAULT_TAG)
+            self._listen(self._compiling, peer, COMPILING_TAG)
+
+    def _listen(self, inbox: Any, peer: int, tag: int) -> None:
+        slot = from_records(inbox[peer : peer + 1])
+        self._receives[peer, tag] = self._network.gloo.recv([slot], peer, tag)
+
+    def _tell_all(self, record: Any, tag: int) -> list[Any]:
+        sends = []
+        for peer in self._network.peers:
+            with suppress(RuntimeError):  # That peer is gone.
+                sends.append(self._network.gloo.send([from_records(record)], peer, tag))
+        self._sends += sends
+        return sends
+
+    def say_failed(self, error: SymfuseError) -> None:
+        """A rank does so once, before it closes its connections."""
+        record = np.array([(type(error).__name__, str(error).encode(), True)], _FAULT)
+        for send in self._tell_all(record, FAULT_TAG):
+            with suppress(RuntimeError):
+                send.wait(_DELIVERY)
+
+    def has_failed(self, peer: int) -> bool:
+        return bool(self._faults["whole"][peer])
+
+    def fault(self, patience: float = 0.0) -> SymfuseError | None:
+        deadline = time.monotonic() + patience
+        while not self._faults["whole"].any():
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(0.005)
+        notice = self._faults[self._faults["whole"].argmax()]
+        return _KINDS.get(notice["kind"], SymfuseError)(notice["text"].decode(errors="replace"))
+
+    def say_compiling(self) -> None:
+        self._tell_all(np.ones(1, "?"), COMPILING_TAG)
+
+    def peers_compiling(self) -> bool:
+        """Whether any has said so since this was last asked."""
+        peers = np.flatnonzero(self._compiling).tolist()
+        for peer in peers:
+            self._compiling[peer] = False
+            with suppress(RuntimeError):
+                self._listen(self._compiling, peer, COMPILING_TAG)
+        return bool(peers)
+
+    def close(self) -> None:
+        self._receives.clear()
+        self._sends.clear()
