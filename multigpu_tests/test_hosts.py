@@ -1,5 +1,6 @@
 """Every operation on a group that spans hosts, bit for bit."""
 
+import contextlib
 import logging
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import symfuse
+from multigpu_tests.backends import calls, symfuse_group
 from multigpu_tests.helpers import guarded, mine, paths, per_rank, place
 from multigpu_tests.hosts import on_hosts, spanning
 from multigpu_tests.products import Gather, Scatter
@@ -35,7 +37,7 @@ def two_trips():
 @pytest.mark.parametrize(
     ("layout", "shape", "dtype", "op"),
     [
-        on_hosts("ab", (3, 64), BF16, "avg"),
+        on_hosts("ab", (3, 64), BF16, "avg", slow=True),
         on_hosts("aab", (5, 7), BF16, "sum"),
         on_hosts("aab", (0, 7), torch.float32, "sum", slow=True),
         on_hosts("aba", (), torch.float64, "avg", slow=True),
@@ -45,6 +47,7 @@ def two_trips():
         on_hosts("aabb", (33,), BF16, "max", slow=True),
         on_hosts("aabb", (70, 1024), torch.float32, "avg", slow=True),
         on_hosts("abcaabca", (3, 100), BF16, "sum", slow=True),
+        on_hosts("ab" * 8 + "a", (3, 100), BF16, "avg", slow=True),  # Under --ranks 17.
     ],
 )
 def test_all_reduce_has_the_same_bits_by_one_trip_or_two(new_context, layout, shape, dtype, op):
@@ -62,7 +65,8 @@ def test_all_reduce_has_the_same_bits_by_one_trip_or_two(new_context, layout, sh
 @pytest.mark.parametrize(
     ("layout", "fmt", "shape", "op"),
     [
-        on_hosts("aab", PER_TOKEN, (4, 40), "avg"),
+        on_hosts("ab", PER_TOKEN, (4, 40), "avg"),
+        on_hosts("aab", PER_TOKEN, (4, 40), "avg", slow=True),
         on_hosts("abab", Format("mxfp8"), (2, 3, 72), "sum", slow=True),
         on_hosts("ab", Format("int8_per_token"), (1, 40000), "sum", slow=True),
         on_hosts("ab", Format("fp8_per_group"), (0, 8), "sum", slow=True),
@@ -79,7 +83,7 @@ def test_quantised_all_reduce(new_context, layout, fmt, shape, op):
     ("layout", "sizes"),
     [
         on_hosts("aab", [2, 0, 3]),
-        on_hosts("aabb", [2, 2, 1, 0]),
+        on_hosts("aabb", [2, 2, 1, 0], slow=True),
         on_hosts("abab", [1, 1, 1, 1], slow=True),
         on_hosts("ab", [0, 0], slow=True),
     ],
@@ -122,7 +126,7 @@ def test_all_to_all_broadcast_and_barrier(new_context, layout, dtype):
     assert_same_bits(x, xs[-1].T)
 
 
-@pytest.mark.parametrize("layout", [on_hosts("aab"), on_hosts("abab", slow=True)])
+@pytest.mark.parametrize("layout", [on_hosts("ab"), on_hosts("aab", slow=True)])
 def test_heap_tensors(new_context, layout):
     ctx = spanning(new_context, layout)
     xs = per_rank(ctx, (4, 32), torch.float32)
@@ -149,9 +153,9 @@ def check_norm(result, expected, fmt):
 @pytest.mark.parametrize(
     ("layout", "fmt", "gather"),
     [
-        on_hosts("aabb", PER_TOKEN, True),
+        on_hosts("aabb", PER_TOKEN, True, slow=True),
         on_hosts("ab", FORMATS[-1], True),
-        on_hosts("ab", None, False),
+        on_hosts("ab", None, False, slow=True),
         on_hosts("aab", None, True, slow=True),
         on_hosts("abb", FORMATS[-2], False, slow=True),
         *(on_hosts("aba", fmt, True, slow=True) for fmt in FORMATS),
@@ -197,7 +201,10 @@ def test_all_reduce_rmsnorm(new_context, layout, fmt):
 
 @pytest.mark.parametrize(
     ("layout", "fmt"),
-    [on_hosts("ab", FORMATS[-4]), *(on_hosts("aab", fmt, slow=True) for fmt in FORMATS[2::3])],
+    [
+        on_hosts("ab", FORMATS[-4], slow=True),
+        *(on_hosts("aab", fmt, slow=True) for fmt in FORMATS[2::3]),
+    ],
 )
 def test_all_gather_quant(new_context, layout, fmt):
     ctx, sizes = spanning(new_context, layout), [2, 1, 0][: len(layout)]
@@ -211,7 +218,7 @@ def test_all_gather_quant(new_context, layout, fmt):
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        on_hosts("ab", {"bias": True, "middle": (2,)}),
+        on_hosts("ab", {"bias": True, "middle": (2,)}, slow=True),
         on_hosts("aab", {"scaling": ("row", "row")}, slow=True),
     ],
 )
@@ -249,7 +256,7 @@ def test_a_product_goes_on_to_the_norm(new_context, layout):
     assert_same_bits(result.values + 0.0, reference.rmsnorm(product.expected, weight)[0] + 0.0)
 
 
-@pytest.mark.parametrize("layout", [on_hosts("ab"), on_hosts("aab", slow=True)])
+@pytest.mark.parametrize("layout", [on_hosts("ab", slow=True), on_hosts("aab", slow=True)])
 def test_shared_expert(new_context, layout):
     ctx = spanning(new_context, layout)
     model, x = random_model(ctx.device, count=1, hidden=32, inner=16), normal((5, 32))
@@ -342,19 +349,36 @@ def test_a_subgroup_needs_only_its_own_ranks(new_context):
         dist.destroy_process_group(group)
 
 
-@pytest.mark.ranks(2)
-def test_gpus_without_peer_access_use_the_group_and_say_so_once(new_context):
+@contextlib.contextmanager
+def without_peer_access():
     def can_reach(self, identity):
         return dist.get_rank() == 0
 
     with (
         mock.patch.object(CpuProvider, "can_reach", can_reach),
         mock.patch.object(GpuProvider, "can_reach", can_reach),
-        mock.patch.object(logging.getLogger("symfuse.hosts"), "warning") as warning,
     ):
+        yield
+
+
+@pytest.mark.ranks(2)
+def test_gpus_without_peer_access_use_the_group_and_say_so_once(new_context):
+    logger = logging.getLogger("symfuse.hosts")
+    with without_peer_access(), mock.patch.object(logger, "warning") as warning:
         ctx = new_context(heap_size="1MiB")
         xs = per_rank(ctx, (2, 8))
         for _ in range(2):
             assert_same_bits(symfuse.all_gather(mine(ctx, xs), ctx), torch.cat(xs))
     assert paths(ctx, "all_gather") == {ctx._backend: 2}
     assert sum("lack peer access" in call.args[1] for call in warning.mock_calls) == (ctx.rank == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_the_backend_leaves_gpus_without_peer_access_to_its_fallback(ctx):
+    with without_peer_access(), symfuse_group(ctx) as group:
+        x = torch.ones(4, device=ctx.device)
+        if x.is_cuda and ctx._ranks_per_gpu > 1:
+            pytest.skip("its fallback is NCCL, which refuses ranks that share a GPU")
+        dist.all_reduce(x, group=group)
+        assert x.tolist() == [2] * 4 and calls(group) == ({}, {"all_reduce": 1})

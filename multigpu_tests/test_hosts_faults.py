@@ -141,6 +141,7 @@ def test_a_dead_rank_is_noticed_long_before_the_timeout(new_context, layout):
     assert ctx.survivors() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_transfer_that_stalls_ends_at_the_timeout(new_context):
     ctx = warmed(new_context, "ab")
@@ -153,7 +154,8 @@ def test_a_transfer_that_stalls_ends_at_the_timeout(new_context):
         message = assert_faults(
             ctx, PeerTimeoutError, lambda: symfuse.all_reduce(ones(ctx, 8), ctx)
         )
-    assert "rank 0 waited 2 s for other hosts in call 1, all_reduce" in message
+    whom = "rank 1" if ctx._backend == "gloo" else "other hosts"
+    assert f"rank 0 waited 2 s for {whom} in call 1, all_reduce" in message
 
 
 @pytest.mark.ranks(2)

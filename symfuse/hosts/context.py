@@ -64,6 +64,7 @@ class SpanningContext(Context):
                         nccl=span.nccl,
                         loopback=span.loopback,
                     )
+                    network.introduce(sorted({*topology.proxies, *topology.clients} - {rank}))
                 except RuntimeError as error:
                     raise SymfuseError(
                         f"rank {rank} cannot connect to the other hosts; GLOO_SOCKET_IFNAME and "

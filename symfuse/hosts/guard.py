@@ -19,6 +19,7 @@ from symfuse.runtime import watchdog
 from symfuse.runtime.board import PATIENCE_AFTER_FAULT
 from symfuse.runtime.context import Context
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
+from symfuse.runtime.layout import Fault
 from symfuse.runtime.memory.cpu import HostRegion
 from symfuse.runtime.streams import Helper, wait_interruptibly
 
@@ -172,7 +173,9 @@ class Guard:
                 f"rank {self._network.rank} ran {self._latest_transfer()}, but a rank on another "
                 "host ran something else: ranks must replay the same graphs in the same order"
             )
-        if type(error) is SymfuseError and (notice := self._notices.fault(_NOTICE_PATIENCE)):
+        # A rank abandons the board for a reason that its notice tells better.
+        abandoned = max(self._board._verdicts) >> 8 == Fault.ABANDONED
+        if abandoned and (notice := self._notices.fault(_NOTICE_PATIENCE)):
             return notice
         if rejected:
             return SymfuseError(f"a rank on another host failed in {self._latest_transfer()}")
@@ -202,7 +205,9 @@ class Guard:
             if (ticks := int(self._pulse[checkpoints.TICKS])) != seen or ticks % 2 == 0:
                 seen, since, probed = ticks, now, now
             elif self._is_overdue(since):
-                late = f"waited {self._timeout:g} s for other hosts in {self._latest_transfer()}"
+                peer = self._network.awaited
+                whom = "other hosts" if peer is None else f"rank {peer}"
+                late = f"waited {self._timeout:g} s for {whom} in {self._latest_transfer()}"
                 self.fail(PeerTimeoutError(f"rank {self._network.rank} {late}"))
             elif now > probed + _PROBE_PERIOD:
                 probed = now

@@ -91,6 +91,15 @@ class Network:
             nccl_store = dist.PrefixStore("nccl", store)
             self._nccl = _connect_nccl(nccl_store, rank, size, device, limit) if nccl else None
         self._aborting: Helper | None = None
+        self.awaited: int | None = None
+        """The peer that a Gloo transfer is waiting for. NCCL does not tell."""
+
+    def introduce(self, neighbours: Sequence[int]) -> None:
+        """Collective. NCCL connects a pair at its first message, in a wait that nothing can end."""
+        if self.name == "nccl":
+            words = torch.zeros(2, len(neighbours), 8, dtype=torch.uint8, device=self._device)
+            self.transfer(*(list(zip(neighbours, side, strict=True)) for side in words))
+            torch.cuda.current_stream(self._device).synchronize()
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """NCCL queues it on the current stream. Gloo has finished on return."""
@@ -103,9 +112,10 @@ class Network:
             (peer, data if data.is_cpu else torch.empty_like(data, device="cpu"))
             for peer, data in receives
         ]
-        works = [self.gloo.recv([data], peer, _DATA_TAG) for peer, data in incoming]
-        works += [self.gloo.send([data], peer, _DATA_TAG) for peer, data in outgoing]
-        for work in works:
+        works = [(peer, self.gloo.recv([data], peer, _DATA_TAG)) for peer, data in incoming]
+        works += [(peer, self.gloo.send([data], peer, _DATA_TAG)) for peer, data in outgoing]
+        for peer, work in works:
+            self.awaited = peer
             work.wait(self.gloo.options._timeout)
         for (_, data), (_, arrived) in zip(receives, incoming, strict=True):
             if data is not arrived:
