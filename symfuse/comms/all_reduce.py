@@ -15,6 +15,7 @@ import triton.language as tl
 from symfuse.comms.arguments import Output, dense, heap_offset, shard_sizes
 from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
 from symfuse.comms.plan import (
+    PACKET_THREADS,
     Parts,
     Route,
     Schedule,
@@ -134,7 +135,11 @@ def launch_all_reduce(
     route: dict[str, Any]
     if algorithm == "relayed":
         schedule, tiling = packet_plan(fabric, shards.counts[0], width, x.itemsize, shots=2)
-        kernel, programs, route = _relayed_kernel, packet_programs(fabric), {}
+        kernel, programs, route = (
+            _relayed_kernel,
+            packet_programs(fabric),
+            {"threads": PACKET_THREADS},
+        )
     else:
         schedule = stream_schedule(fabric, shards.counts[0], width * x.itemsize)
         tiling = copy_tiling(width, x.itemsize)

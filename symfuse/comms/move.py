@@ -4,6 +4,7 @@ All-gather, all-to-all and broadcast differ only in their parts. Each byte cross
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -12,6 +13,7 @@ import triton.language as tl
 from symfuse.comms.arguments import heap_offset
 from symfuse.comms.cost import Cost, mailed_cost, off_heap, packets_cost
 from symfuse.comms.plan import (
+    PACKET_THREADS,
     Parts,
     Schedule,
     copy_tiling,
@@ -155,9 +157,14 @@ def launch_move(call: Call, move: Move, algorithm: str, agreed: dict[str, object
     x, out, sends, receives = move.arguments(unit)
     longest, itemsize = max(sends.counts + receives.counts), x.dtype.itemsize
     agreed = {**agreed, "algorithm": algorithm}
+    route: dict[str, Any]
     if algorithm == "packets":
         schedule, tiling = packet_plan(fabric, longest, unit // itemsize, itemsize)
-        kernel, programs, route = _move_packets_kernel, packet_programs(fabric), {}
+        kernel, programs, route = (
+            _move_packets_kernel,
+            packet_programs(fabric),
+            {"threads": PACKET_THREADS},
+        )
     else:
         tiling = copy_tiling(unit // itemsize, itemsize)
         schedule = stream_schedule(fabric, longest, unit)

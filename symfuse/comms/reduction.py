@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import Parts, Schedule, packet_plan, packet_programs
+from symfuse.comms.plan import PACKET_THREADS, Parts, Schedule, packet_plan, packet_programs
 from symfuse.comms.routes import Piece, count_of, first_start, load_for_teams, stride
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.lifecycle import begin, finish
@@ -88,6 +88,7 @@ def reduce_by_packets(
         *(x, out, parts, schedule),
         agreed=agreed,
         results=[out],
+        threads=PACKET_THREADS,
         OP=op,
         TILING=tiling,
     )

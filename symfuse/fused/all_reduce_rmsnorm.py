@@ -36,6 +36,7 @@ from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
+from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
@@ -47,11 +48,12 @@ def _one_shot_kernel(
     frame: Frame, x: tl.tensor, norm: Norm, planes: tl.tuple, count: tl.tensor
 ) -> None:
     ROWS: tl.constexpr = norm.rows
-    link, row, tile = begin(frame), row_of(ROWS), tile_of(count, ROWS)
+    row, tile = row_of(ROWS), tile_of(count, ROWS)
     size = size_of(tile, ROWS)
+    await_stream(frame.arch)  # The inputs are then on their way while the lane is claimed.
     terms = load_parts(frame, x + tl.zeros_like(team_ranks(frame)), size, ROWS)
     inputs = load_norm_inputs(norm, row, tile)
-    link, total = exchange_and_reduce(link, terms, size, size, "sum")
+    link, total = exchange_and_reduce(begin(frame), terms, size, size, "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if healthy(link):
         store_planes(planes, row, tile, blocks)

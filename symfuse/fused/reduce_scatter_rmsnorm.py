@@ -42,6 +42,7 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, pick
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.reduce import reduce_blocks
+from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
@@ -96,12 +97,13 @@ def _packets_kernel(
     frame: Frame, x: tl.tensor, norm: Norm, planes: tl.tuple, shards: Parts, GATHER: tl.constexpr
 ) -> None:
     ROWS: tl.constexpr = norm.rows
-    link, row, tile = begin(frame), row_of(ROWS), tile_of(pick(shards.counts, frame.rank), ROWS)
-    ranks = team_ranks(frame)
+    ranks, row = team_ranks(frame), row_of(ROWS)
+    tile = tile_of(pick(shards.counts, frame.rank), ROWS)
     sent = size_of(tile_of(pick(shards.counts, ranks), ROWS), ROWS)
+    await_stream(frame.arch)  # The inputs are then on their way while the lane is claimed.
     terms = load_parts(frame, x + pick(shards.offsets, ranks) * ROWS.width, sent, ROWS)
     inputs = load_norm_inputs(norm, row, tile)
-    link, total = exchange_and_reduce(link, terms, sent, size_of(tile, ROWS), "sum")
+    link, total = exchange_and_reduce(begin(frame), terms, sent, size_of(tile, ROWS), "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if GATHER:
         link = gather_parts(link, planes, blocks, shards)

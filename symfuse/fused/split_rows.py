@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import Parts, packet_programs
+from symfuse.comms.plan import PACKET_THREADS, Parts, packet_programs
 from symfuse.fused.norm import Norm, add_residual, normalize, sum_pairwise, to_planes
 from symfuse.fused.quant.codec import magnitudes
 from symfuse.fused.quant.formats import Format
@@ -31,7 +31,6 @@ from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _LEAST_BLOCK = 1024
-_MOST_THREADS = 512
 _MOST_PACKET_BYTES = 64 << 10  # Over all ranks, which one program's registers must hold.
 
 
@@ -49,8 +48,8 @@ def split_rows(fabric: Fabric, count: int, x: torch.Tensor) -> Rows | None:
 
 
 def threads_for(rows: Rows, world_size: int) -> int:
-    """Each sends 16 elements or more: as fp4, they are the least that it can."""
-    return min(rows.block * next_power_of_2(world_size) // 16, _MOST_THREADS)
+    """Each sends eight elements, or more. As fp8 they are the least that it can."""
+    return min(rows.block * next_power_of_2(world_size) // 8, PACKET_THREADS)
 
 
 @triton.jit

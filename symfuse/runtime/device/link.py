@@ -90,8 +90,7 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 def pointer_at(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A pointer to a 16-byte aligned address."""
     # The hint must sit on the cast itself, or every access through the pointer is scalar.
-    pointer = address.to(tl.pointer_type(DTYPE))
-    return tl.multiple_of(pointer, (16, 16) if len(address.shape) == 2 else 16)
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
 
 
 @triton.jit

@@ -91,9 +91,10 @@ def exchange_packets(
 
 
 @triton.jit
-def _slot(link: Link, signal: tl.tensor, tag: tl.tensor, source: tl.tensor) -> tl.tensor:
-    slot = (lane_of(link.frame) * 2 + (tag & 1)) * len(link.frame.heaps) + source
-    return pointer_at(signal + 8 * (layout.PACKETS + slot * layout.PACKET_SLOT_WORDS), tl.int64)
+def _buffer(link: Link, signal: tl.tensor, tag: tl.tensor) -> tl.tensor:
+    """This program's packet buffer for `tag`, which has a slot for each source."""
+    first = (lane_of(link.frame) * 2 + (tag & 1)) * len(link.frame.heaps)
+    return pointer_at(signal + 8 * (layout.PACKETS + first * layout.PACKET_SLOT_WORDS), tl.int64)
 
 
 @triton.jit
@@ -107,7 +108,8 @@ def _pairs(link: Link, counts: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _send(link: Link, packets: tl.tuple, pairs: tl.tensor) -> None:
     frame, pair = link.frame, step_index(link.frame, tl.uint64)
-    slots = _slot(link, pick(frame.signals, team_ranks(frame)), link.tag, frame.rank) + 2 * pair
+    buffers = _buffer(link, pick(frame.signals, tl.ravel(team_ranks(frame))), link.tag)
+    slots = buffers[:, None] + frame.rank * layout.PACKET_SLOT_WORDS + 2 * pair
     for i in tl.static_range(len(packets)):
         done = i * pair.shape[1]
         store_packets(slots + 2 * done, packets[i], pair < pairs - done, frame.arch)
@@ -120,7 +122,8 @@ def _look(link: Link, packets: tl.tuple, pairs: tl.tensor) -> tuple[tl.tuple, tl
     The others stay as this rank made them, so their tags are right already.
     """
     frame, index = link.frame, step_index(link.frame, tl.uint32)
-    slots = _slot(link, frame.signal, link.tag, team_ranks(frame)) + index
+    buffer = _buffer(link, frame.signal, link.tag)
+    slots = buffer + team_ranks(frame) * layout.PACKET_SLOT_WORDS + index
     seen: tl.tuple = ()
     stale = tl.zeros(slots.shape, tl.uint32)
     for i in tl.static_range(len(packets)):
@@ -136,7 +139,7 @@ def _restart_tags(link: Link) -> Link:
     """Before tags repeat, wipe the old packets that could pass for new ones."""
     frame = link.frame
     link = barrier(link)  # No peer is still writing here.
-    buffers = _slot(link, frame.signal, 0, 0)
+    buffers = _buffer(link, frame.signal, 0)
     STEP: tl.constexpr = 2 * frame.program.threads
     # Nothing after a fault. With a choice of two sizes, the compiler would unroll it all.
     size = (1 - link.verdict) * 2 * len(frame.heaps) * layout.PACKET_SLOT_WORDS
