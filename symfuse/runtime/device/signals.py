@@ -131,7 +131,7 @@ def _read_board(link: Link, verdict: tl.tensor, waited_ns: tl.tensor) -> tl.tens
     thread, is_peer = _peers(link)
     record = (frame.board + thread * (8 * layout.RECORD_WORDS)).to(tl.pointer_type(tl.int64))
     extra_ns = load_word(record + layout.EXTRA_NS, thread == frame.rank, "relaxed", frame.arch)
-    late = (thread == frame.rank) & (waited_ns > frame.timeout_ns + extra_ns)
+    late = waited_ns > frame.timeout_ns + tl.sum(extra_ns)  # As a scalar it spares registers.
     verdicts = tl.where(late, verdict - WAITING + _TIMEOUT, verdict)
 
     failed = load_word(record + layout.VERDICT, thread < len(frame.heaps), "relaxed", frame.arch)
