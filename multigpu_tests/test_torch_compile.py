@@ -247,6 +247,7 @@ def test_every_operation_has_a_stand_in_with_its_signature():
 
     functions = filter(inspect.isfunction, map(vars(symfuse).get, symfuse.__all__))
     operations = {f for f in functions if "ctx" in inspect.signature(f).parameters}
+    operations.remove(symfuse.warm_up)  # It only calls the others.
     assert set(TRACED) == operations | {symfuse.quantize, symfuse.dequantize}
     for function in TRACED:
         assert parameters(function._torchdynamo_inline) == parameters(function)
