@@ -11,7 +11,6 @@ from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS
 from symfuse.integrations.ops.collectives import Sizes, gathered_size
 from symfuse.integrations.ops.formats import decode, encode
-from symfuse.integrations.ops.fused import deliver_norm, fake_norm, norm_results
 from symfuse.integrations.ops.library import (
     context,
     define,
@@ -21,6 +20,7 @@ from symfuse.integrations.ops.library import (
     shard_length,
     stands_in_for,
 )
+from symfuse.integrations.ops.norms import deliver_norm, fake_norm, norm_results
 from symfuse.runtime.context import Context
 
 _PLAIN = (None,) * 4  # No scales, the usual dtype and any algorithm.
