@@ -1,6 +1,7 @@
 """Every operation through torch.distributed, for NCCL and for Gloo."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ import torch.distributed as dist
 from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
 from symfuse.bench.decode import DecodeStep
-from symfuse.bench.fusions import AllReduceQuant, Norm, Rowwise
+from symfuse.bench.fusions import Norm, Rowwise
 from symfuse.bench.matmuls import Matmul
+from symfuse.bench.options import COLLECTIVES, MATMULS
 from symfuse.bench.peers.local import local_step
 from symfuse.bench.peers.matmuls import beside_collective
 from symfuse.bench.peers.routing import by_all_gather, by_all_to_all
@@ -32,18 +34,14 @@ class Distributed(Contender):
         self._token = torch.zeros(1, device=team.device)
 
     def settings(self, case: Case) -> dict[str, Setting]:
-        if case.operation == "shared-expert":
-            raise UnavailableError("it has no such operation")
         if isinstance(case, DispatchCombine):
             return self._routings(case)
         if isinstance(case, DecodeStep):
             torch.compiler.reset()  # past a few shapes, Dynamo would fall back to eager code
             return {name: case.compiled(group, {}) for name, group in self._groups.items()}
-        bind: Any = _product if isinstance(case, Matmul) else self._collective
-        if isinstance(case, Rowwise) and not isinstance(case, AllReduceQuant):
-            if not (case.sharded or isinstance(case, Norm)):
-                raise UnavailableError("it has no such operation")
-            bind = _sharded if case.sharded else _all_reduce_norm
+        bind = self._barrier if case.operation == "barrier" else _BINDERS.get(case.operation)
+        if bind is None:
+            raise UnavailableError("it has no such operation")
         return {name: functools.partial(bind, case, group) for name, group in self._groups.items()}
 
     def _routings(self, case: DispatchCombine) -> dict[str, Setting]:
@@ -55,22 +53,25 @@ class Distributed(Contender):
             settings[f"all-gather, {name}"] = functools.partial(by_all_gather, case, send, back)
         return settings
 
-    def _collective(self, case: Case, group: Any, slot: Slot) -> Call:
-        if case.operation == "barrier":  # dist.barrier, less its wait on the host
-            return functools.partial(dist.all_reduce, self._token, group=group)
-        x, out = slot["x"], slot.get("out")
-        op = getattr(dist.ReduceOp, (case.reduction or "sum").upper())
-        match case.operation:
-            case "all-reduce" | "all-reduce-quant":
-                return in_turn([lambda: dist.all_reduce(x, op, group)], x)
-            case "broadcast":
-                return in_turn([lambda: dist.broadcast(x, 0, group)], x)
-            case "reduce-scatter":
-                return in_turn([lambda: _reduce_scatter(out, x, op, group)], out)
-            case "all-gather":
-                return in_turn([lambda: _all_gather(out, x, group)], out)
-            case _:
-                return in_turn([lambda: dist.all_to_all_single(out, x, group=group)], out)
+    def _barrier(self, case: Case, group: Any, slot: Slot) -> Call:
+        """`dist.barrier`, less its wait on the host."""
+        return functools.partial(dist.all_reduce, self._token, group=group)
+
+
+def _collective(case: Case, group: Any, slot: Slot) -> Call:
+    x, out = slot["x"], slot.get("out")
+    op = getattr(dist.ReduceOp, (case.reduction or "sum").upper())
+    match case.operation:
+        case "all-reduce" | "all-reduce-quant":
+            return in_turn([lambda: dist.all_reduce(x, op, group)], x)
+        case "broadcast":
+            return in_turn([lambda: dist.broadcast(x, 0, group)], x)
+        case "reduce-scatter":
+            return in_turn([lambda: _reduce_scatter(out, x, op, group)], out)
+        case "all-gather":
+            return in_turn([lambda: _all_gather(out, x, group)], out)
+        case _:
+            return in_turn([lambda: dist.all_to_all_single(out, x, group=group)], out)
 
 
 def _product(case: Matmul, group: Any, slot: Slot) -> Call:
@@ -102,3 +103,12 @@ def _sharded(case: Rowwise, group: Any, slot: Slot) -> Call:
     steps.append(local_step(case, slot, rows, values[case.own], own_scales))
     steps.append(lambda: _all_gather(wire, own_wire, group))
     return in_turn(steps, (values, scales, slot.get("residual_out")))
+
+
+_BINDERS: dict[str, Callable[[Any, Any, Slot], Call]] = {
+    **dict.fromkeys([*COLLECTIVES, "all-reduce-quant"], _collective),
+    **dict.fromkeys(MATMULS, _product),
+    "all-reduce-norm": _all_reduce_norm,
+    "fused-norm": _sharded,
+    "all-gather-quant": _sharded,
+}
