@@ -4,7 +4,8 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from symfuse.bench.command import add_bench_arguments, add_tune_arguments, bench, tune
+from symfuse.bench.arguments import add_bench_arguments, add_tune_arguments
+from symfuse.bench.command import bench, tune
 from symfuse.doctor.command import add_doctor_arguments, doctor
 from symfuse.launchers.run import LAUNCHERS, run
 from symfuse.runtime.version import __version__
@@ -12,6 +13,15 @@ from symfuse.runtime.version import __version__
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    try:
+        return args.handler(args)
+    except (argparse.ArgumentError, FileNotFoundError, ChildProcessError) as error:
+        parser.exit(2, f"symfuse: error: {error}\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="symfuse",
         description="Fused multi-GPU communication for LLM serving.",
@@ -28,11 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         add_arguments(command)
         command.set_defaults(handler=handler)
-    args = parser.parse_args(argv)
-    try:
-        return args.handler(args)
-    except (argparse.ArgumentError, FileNotFoundError, ChildProcessError) as error:
-        parser.exit(2, f"symfuse: error: {error}\n")
+    return parser
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:

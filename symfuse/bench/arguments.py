@@ -1,0 +1,153 @@
+"""The flags of `symfuse bench` and `symfuse tune`, and how each value is read."""
+
+import argparse
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from symfuse.bench.formats import FORMATS
+from symfuse.bench.options import DECODE_STEP, FLAWS, OPERATIONS, PEERS, SOAK, TUNABLE
+from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
+from symfuse.fused.moe.weights import WEIGHT_FORMATS
+from symfuse.runtime.sizes import parse_size
+from symfuse.runtime.tuning import ALGORITHMS
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "deepseek-v3": {"hidden": 7168, "quant": "fp8_per_group", "rows": [1, 8, 128, 1024, 8192]},
+    "llama-70b": {"hidden": 8192, "quant": "fp8_per_token", "rows": [1, 8, 128, 1024, 8192]},
+}
+
+FLOATS = ("bfloat16", "float16", "float32")
+_DTYPES = (*FLOATS, "float64", "int8", "uint8", "int32", "int64")
+_NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
+NAMES = ", ".join([*OPERATIONS, DECODE_STEP, SOAK])
+
+
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operations", nargs="*", type=_operation, metavar="OP", help=NAMES)
+    _add_common_arguments(parser)
+
+    add = parser.add_argument_group("experts and matrix products").add_argument
+    add("--experts", type=_at_least(1), metavar="E", help="routed, over all ranks (default: 256)")
+    add("--top-k", type=_at_least(1), metavar="K", help="experts a token (default: 8)")
+    add("--shared-experts", type=_at_least(1), metavar="E", help="default: 1")
+    add(
+        "--intermediate",
+        type=_at_least(1),
+        metavar="I",
+        help="an expert's channels (default: 2048), or a product's (3.5 x hidden)",
+    )
+    add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
+
+    add = parser.add_argument_group("contenders").add_argument
+    algorithms = (*ALGORITHMS, *MATMUL_ALGORITHMS, "all")
+    add("--algorithm", choices=algorithms, help="force one, or time each of them too")
+    add("--backend", action="store_true", help="call symfuse through torch.distributed")
+    add("--peers", type=_peers, metavar="A,B", help=f"none, or some of {', '.join(PEERS)}")
+
+    add = parser.add_argument_group("method, with nccl-tests' flags").add_argument
+    add("-n", "--iters", dest="calls", type=_at_least(1), help="calls a replay (default: by size)")
+    add("-w", "--warmup_iters", dest="warmup", type=_at_least(0), help="warm-up calls (default: 1)")
+    add("-G", "--cudagraph", dest="replays", type=_at_least(0), help="timed replays (default: 5)")
+    add("-c", "--check", type=lambda text: _at_least(0)(text) > 0, help="0 skips the check")
+    add("-o", "--op", dest="reduction", choices=("sum", "avg", "min", "max"), help="default: sum")
+    add("--no-rotate", dest="rotate", action="store_false", help="let inputs stay in the L2")
+
+    add = parser.add_argument_group("soak").add_argument
+    add("--calls", dest="total_calls", type=_at_least(1), metavar="N", help="default: ten million")
+    add("--seed", type=_at_least(0), help="of the calls, data and delays (default: 0)")
+    add("--break", dest="flaw", choices=FLAWS, help="mix in a broken all-reduce, to see it caught")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--plot", type=_writable, metavar="FILE", help="draw the times, such as to times.png")
+    add("--load", nargs="+", metavar="JSON", help="print and plot saved reports; measure nothing")
+
+
+def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "operations",
+        nargs="*",
+        type=_operation,
+        metavar="OP",
+        help=f"default: {', '.join(TUNABLE)}",
+    )
+    _add_common_arguments(parser)
+
+
+def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=_at_least(1), metavar="N", help="start N ranks (default: the launcher's)")
+    add("--mps", action="store_true", help="let those ranks share a GPU at full speed")
+    add("--device", choices=("cpu", "cuda"), help="default: the GPUs if there are any")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="limit on any one step (default: 120)")
+    add("--json", type=_writable, metavar="FILE", help="save the report, as it grows")
+
+    add = parser.add_argument_group("sizes and types").add_argument
+    add("-b", "--minbytes", dest="min_bytes", type=_size, metavar="SIZE", help="default: 1K")
+    add("-e", "--maxbytes", dest="max_bytes", type=_size, metavar="SIZE", help="default: 256M")
+    add("-f", "--stepfactor", dest="factor", type=_at_least(2), help="default: 4; 2 for tune")
+    add("-d", "--datatype", dest="dtype", type=_dtype, help="default: bfloat16")
+    add("--rows", type=_rows, metavar="A,B", help="row counts, such as 1,8,128")
+    add("--hidden", type=_at_least(1), help="elements a row (default: 7168)")
+    add("--quant", choices=(*FORMATS, "none"), metavar="FORMAT", help=", ".join([*FORMATS, "none"]))
+    add("--preset", type=str.lower, choices=PRESETS, help="a model's rows, hidden size and format")
+
+
+def _operation(text: str) -> str:
+    for name, function in (OPERATIONS | {DECODE_STEP: "decode_step", SOAK: SOAK}).items():
+        if text.replace("-", "_") in (name.replace("-", "_"), function):
+            return name
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of {NAMES}")
+
+
+def _peers(text: str) -> list[str]:
+    names = [] if text == "none" else text.split(",")
+    for name in names:
+        if name not in PEERS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
+    return names
+
+
+def _dtype(text: str) -> str:
+    if (name := _NCCL_DTYPES.get(text, text)) in _DTYPES:
+        return name
+    known = ", ".join([*_DTYPES, *_NCCL_DTYPES])
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of {known}")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and int(text) >= least):
+            raise argparse.ArgumentTypeError(f"must be an integer from {least}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _rows(text: str) -> list[int]:
+    return list(map(_at_least(1), text.split(",")))
+
+
+def _size(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (size := parse_size(text)) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"must be a size such as 8K or 1g, not {text!r}")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
+
+
+def _writable(text: str) -> str:
+    """Found now, a bad path costs no measurements."""
+    path = Path(text)
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
+    return text
