@@ -15,6 +15,8 @@ from typing import Literal, NamedTuple
 import torch
 import triton
 
+from symfuse.launchers.mps import MPS_CONTROL
+from symfuse.launchers.run import find_mpirun, is_open_mpi
 from symfuse.runtime.arch import arch_of
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.memory.cpu import HostRegion, map_host_region
@@ -23,7 +25,6 @@ from symfuse.runtime.version import __version__
 
 _DEFAULT_HEAP = 256 << 20
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd")
-_MPS_CONTROL = "nvidia-cuda-mps-control"
 _ASK_MPI4PY = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
     "print(MPI.get_vendor()[0])"
@@ -117,16 +118,15 @@ def mps() -> Iterator[Finding]:
         yield Finding("note", "no NVIDIA GPU")
     elif os.path.exists(pipes / "control"):
         yield Finding("ok", f"a daemon has its pipes in {pipes}")
-    elif shutil.which(_MPS_CONTROL):
+    elif shutil.which(MPS_CONTROL):
         yield Finding("ok", "no daemon runs; --mps starts one for ranks that share a GPU")
     else:
-        fix = f"Put {_MPS_CONTROL}, part of NVIDIA's driver, on the PATH."
+        fix = f"Put {MPS_CONTROL}, part of NVIDIA's driver, on the PATH."
         yield Finding("warning", "not installed, so ranks that share a GPU take turns", fix)
 
 
 def mpi() -> Iterator[Finding]:
-    mpirun = shutil.which("mpirun") or shutil.which("mpirun", path=Path(sys.executable).parent)
-    if mpirun is None:
+    if (mpirun := find_mpirun()) is None:
         yield Finding("note", "no mpirun; torchrun and srun do not need it")
         return
     try:
@@ -136,7 +136,7 @@ def mpi() -> Iterator[Finding]:
             "warning", f"{mpirun} does not run: {error}", "Reinstall it, or use torchrun."
         )
         return
-    open_mpi = "Open MPI" in banner or "OpenRTE" in banner
+    open_mpi = is_open_mpi(banner)
     yield Finding("ok", f"{mpirun} ({'Open MPI' if open_mpi else 'of the MPICH family'})")
     library = "Set MPI4PY_LIBMPI to the libmpi.so that belongs to this mpirun."
     try:

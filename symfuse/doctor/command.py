@@ -20,14 +20,19 @@ def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, default=120, metavar="SECONDS", help="default: %(default)s")
 
 
+def device_and_ranks(device: str | None, ranks: int | None) -> tuple[str, int]:
+    """With their defaults: the GPUs if there are any, and a rank on each, but at least two."""
+    device = device or ("cuda" if checks.gpu_count() else "cpu")
+    return device, ranks or min(max(checks.gpu_count() * (device == "cuda"), 2), MAX_RANKS)
+
+
 def doctor(args: argparse.Namespace) -> int:
     """Returns 1 if any check failed."""
     if args.ranks is not None and not 1 <= args.ranks <= MAX_RANKS:
         raise argparse.ArgumentError(None, f"--ranks must be from 1 to {MAX_RANKS}")
     if not 0 < args.timeout < float("inf"):
         raise argparse.ArgumentError(None, "--timeout must be a positive number of seconds")
-    device = args.device or ("cuda" if checks.gpu_count() else "cpu")
-    ranks = args.ranks or min(max(checks.gpu_count() * (device == "cuda"), 2), MAX_RANKS)
+    device, ranks = device_and_ranks(args.device, args.ranks)
     counts: Counter[str] = Counter()
 
     def section(title: str, findings: Iterator[Finding]) -> None:

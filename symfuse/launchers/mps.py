@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_CONTROL = "nvidia-cuda-mps-control"
+MPS_CONTROL = "nvidia-cuda-mps-control"
 
 # `read` returns when our end of the pipe closes, so this runs even if we are killed outright.
-_STOP_WHEN_STDIN_CLOSES = f'read -r _; echo "quit -t 10" | {_CONTROL}; rm -rf "$1"'
+_STOP_WHEN_STDIN_CLOSES = f'read -r _; echo "quit -t 10" | {MPS_CONTROL}; rm -rf "$1"'
 
 
 @contextlib.contextmanager
@@ -20,8 +20,8 @@ def private_mps() -> Iterator[dict[str, str]]:
 
     The daemon is an ordinary user process with its own pipes. It changes no setting of the GPU.
     """
-    if shutil.which(_CONTROL) is None:
-        raise FileNotFoundError(f"MPS needs {_CONTROL}, part of NVIDIA's driver, on the PATH")
+    if shutil.which(MPS_CONTROL) is None:
+        raise FileNotFoundError(f"MPS needs {MPS_CONTROL}, part of NVIDIA's driver, on the PATH")
     folder = tempfile.mkdtemp(prefix="symfuse-mps-")
     variables = {
         "CUDA_MPS_PIPE_DIRECTORY": os.path.join(folder, "pipe"),
@@ -46,7 +46,7 @@ def _start_daemon(environment: dict[str, str], log: Path) -> None:
     # Not a pipe: the daemon may inherit it, and then it would never reach its end.
     with log.open("w") as output:
         status = subprocess.call(
-            [_CONTROL, "-d"],
+            [MPS_CONTROL, "-d"],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -51,14 +51,22 @@ def _torchrun(ranks: int) -> list[str]:
     return [*agent, f"--nproc-per-node={ranks}", "--no-python", "--"]
 
 
-def _mpirun(ranks: int) -> list[str]:
+def find_mpirun() -> str | None:
     # PyPI's MPI packages put it beside Python, in an environment that may not be activated.
-    mpirun = shutil.which("mpirun") or shutil.which("mpirun", path=Path(sys.executable).parent)
-    if mpirun is None:
+    return shutil.which("mpirun") or shutil.which("mpirun", path=Path(sys.executable).parent)
+
+
+def is_open_mpi(version: str) -> bool:
+    """Given what `mpirun --version` prints."""
+    return "Open MPI" in version or "OpenRTE" in version
+
+
+def _mpirun(ranks: int) -> list[str]:
+    if (mpirun := find_mpirun()) is None:
         raise FileNotFoundError("mpirun is not on the PATH: install Open MPI or MPICH")
     command = [mpirun, "-n", str(ranks)]
     version = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
-    if "Open MPI" in version or "OpenRTE" in version:
+    if is_open_mpi(version):
         # Behave as torchrun and MPICH do: any number of ranks, on any core, as any user.
         command += ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
     return command
