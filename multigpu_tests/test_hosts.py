@@ -339,6 +339,15 @@ def test_compiled_graphs(new_context, layout):
     assert_same_bits(compiled(*traffic.inputs()), step(*traffic.inputs()))
 
 
+@pytest.mark.parametrize("layout", [on_hosts("aab", slow=True)])
+def test_warm_up(new_context, layout):
+    ctx = spanning(new_context, layout)
+    symfuse.warm_up(
+        lambda rows: symfuse.all_reduce(place(ctx, random((rows, 32))), ctx), ctx, max_rows=3
+    )
+    assert paths(ctx, "all_reduce") == {"two-level": 3}
+
+
 @pytest.mark.ranks(3)
 def test_a_subgroup_needs_only_its_own_ranks(new_context):
     group = dist.new_group([0, 2])

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import symfuse
+from multigpu_tests.census import wait_until
 from multigpu_tests.helpers import mine, per_rank, place
 from multigpu_tests.hosts import needs_nccl, on_hosts, spanning
 from multigpu_tests.test_dispatch import Traffic
@@ -20,6 +21,7 @@ from multigpu_tests.test_graphs import capture
 from multigpu_tests.test_hosts import two_trips
 from multigpu_tests.test_moe import Layer
 from symfuse import MismatchError, PeerTimeoutError, SymfuseError, UnsupportedDeviceError
+from symfuse.hosts import checkpoints
 from symfuse.runtime import watchdog
 from symfuse.runtime.context import _meet_kernel
 from tests import reference
@@ -36,6 +38,7 @@ def warmed(new_context, layout, **options):
     """A context with a short timeout, whose all-reduce of 8 ones has been compiled on another."""
     with spanning(new_context, layout) as first:
         symfuse.all_reduce(ones(first, 8), first)
+    dist.barrier()  # NCCL lets go of its ranks at different times.
     return spanning(new_context, layout, timeout=SHORT, **options)
 
 
@@ -53,6 +56,7 @@ def test_ranks_on_different_hosts_that_disagree(new_context, theirs):
     message = assert_faults(ctx, MismatchError, calls[theirs if ctx.rank == 2 else "ours"])
     first, second = message.split("rank 2: ")
     assert "rank 0: call 1, all_reduce(shape=(8,)" in first and theirs in second
+    assert f"Last calls of this rank, {ctx.rank}:\n    call 1, " in second
     assert ctx.survivors() == [0, 1, 2]
 
 
@@ -139,6 +143,48 @@ def test_a_dead_rank_is_noticed_long_before_the_timeout(new_context, layout):
     assert "rank 2 died" in assert_faults(ctx, PeerTimeoutError, lambda: symfuse.barrier(ctx))
     ctx.close()
     assert ctx.survivors() == [0, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(3)
+@pytest.mark.kills_rank(2)
+def test_a_rank_that_has_yet_to_see_a_death_names_the_same_survivors(new_context):
+    ctx = spanning(new_context, "aab", timeout=3600)
+    if ctx.rank == 1:
+        ctx._guard._network.lost_peers = list
+    dist.barrier()
+    if ctx.rank == 2:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if ctx.rank == 1:
+        wait_until(lambda: ctx._guard.error)
+    assert_faults(ctx, PeerTimeoutError, lambda: symfuse.barrier(ctx))
+    assert ctx.survivors() == [0, 1]
+
+
+@pytest.mark.ranks(2)
+def test_a_notice_that_cannot_be_delivered_makes_no_rank_dead(new_context):
+    ctx = spanning(new_context, "ab")
+    guard = ctx._guard
+    if ctx.rank == 0:
+        # What Gloo does when a send times out.
+        with mock.patch.object(guard._notices, "say_failed", lambda *_: guard._network.sever()):
+            guard.abandon(KeyError())
+        assert ctx.survivors() == [0, 1]
+    assert_faults(ctx, SymfuseError, lambda: symfuse.barrier(ctx))
+
+
+@pytest.mark.ranks(2)
+def test_kernels_learn_of_a_fault_on_another_host_without_the_watchdog(new_context):
+    ctx = spanning(new_context, "ab")
+    guard = ctx._guard
+    with mock.patch.object(guard, "_look"):
+        dist.barrier()
+        if ctx.rank == 0:
+            guard.abandon(KeyError())
+        wait_until(lambda: guard._pulse[checkpoints.SEVERED])
+        assert (guard.error is None) == (ctx.rank == 1)
+    assert "rank 0 left" in assert_faults(ctx, SymfuseError, lambda: symfuse.barrier(ctx))
 
 
 @pytest.mark.slow
@@ -252,3 +298,5 @@ def test_a_replay_that_a_peer_skips_or_swaps_gives_nan(new_context, kind):
         assert_poisoned([result])
     dist.barrier()
     assert_faults(ctx, kind, lambda: symfuse.barrier(ctx))
+    for graph, _ in graphs:  # A traceback holds them, and NCCL's abort would wait for that.
+        graph.reset()

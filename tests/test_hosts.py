@@ -1,13 +1,18 @@
 """What needs no second rank: who stands in for whom, and the kernels that hosts add."""
 
+import contextlib
 import inspect
+import threading
 from collections import Counter
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import symfuse
-from symfuse.hosts import checkpoints, fold
+from symfuse.hosts import checkpoints, fold, nccl, network
 from symfuse.runtime import spanning
 from symfuse.runtime.arch import ARCHITECTURES
 from symfuse.runtime.topology import Topology
@@ -53,6 +58,54 @@ def test_kernels_build_without_spills(arch, monkeypatch):
         fold.fold(terms, terms[0].bfloat16(), "avg", 24)
     assert [kernel.spilled for kernel in built] == [0] * 4
     assert "ld.global.v4" in built[-1].assembly or "global_load_dwordx4" in built[-1].assembly
+
+
+@pytest.fixture
+def communicator(monkeypatch):
+    """An `Nccl` on the CPU, and the mock that stands for PyTorch's group."""
+    group = mock.Mock()
+    monkeypatch.setattr(nccl, "_new_group", lambda *_: group)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    made = nccl.Nccl(dist.HashStore(), 0, 3, torch.device("cpu"), timedelta(seconds=1))
+    yield made, group
+    made.abort()
+    made.close()
+
+
+def test_nccl_greets_each_neighbour_and_refuses_transfers_once_aborted(communicator):
+    made, group = communicator
+    made.connect([1, 2], 60)
+    for method in (group.send, group.recv):
+        assert [call.args[1] for call in method.call_args_list] == [1, 2]
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError):  # As at exit.
+        made.abort()
+        made.close()
+    group.abort.assert_called_once_with()
+    with pytest.raises(RuntimeError, match="aborted"):
+        made.transfer([], [])
+
+
+def test_a_start_up_of_nccl_that_fails_or_never_ends_raises(communicator, monkeypatch):
+    made, group = communicator
+    group.allreduce.side_effect = RuntimeError("no interface")
+    with pytest.raises(RuntimeError, match="no interface"):
+        made.connect([1], 60)
+    released = threading.Event()
+    group.allreduce.side_effect = lambda _: released.wait(60)
+    monkeypatch.setattr(nccl, "_START_UP", 0)
+    with pytest.raises(symfuse.PeerTimeoutError, match="did not connect"):
+        made.connect([1], 0.05)
+    released.set()
+
+
+def test_only_a_group_of_the_whole_job_keeps_nccl_on_loopback(monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 16)
+    assert network._on_loopback(8) == {"GLOO_SOCKET_IFNAME": "lo"}
+    assert network._on_loopback(16) == {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def test_every_operation_has_a_form_with_its_parameters():

@@ -21,7 +21,7 @@ from symfuse.runtime.sizes import next_power_of_2
 
 TICKS: Final = 0  # It grows at each checkpoint, and is odd while a transfer is under way.
 STAMP: Final = 1  # Of the latest transfer.
-SEVERED: Final = 2  # Set by the host: what arrives from now on may be incomplete.
+SEVERED: Final = 2  # Set by the host or by a peer: what arrives from now on may be incomplete.
 REJECTED: Final = 3  # Why this rank's kernel failed, if it did so here.
 
 PEER_FAILED: Final = 1

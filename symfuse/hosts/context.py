@@ -61,16 +61,21 @@ class SpanningContext(Context):
                     network = Network(
                         *(meeting.store_for("network"), rank, world_size),
                         *(self.device, self._timeout),
+                        neighbours=sorted({*topology.proxies, *topology.clients} - {rank}),
                         nccl=span.nccl,
                         loopback=span.loopback,
                     )
-                    network.introduce(sorted({*topology.proxies, *topology.clients} - {rank}))
                 except RuntimeError as error:
-                    raise SymfuseError(
+                    kind = type(error) if isinstance(error, SymfuseError) else SymfuseError
+                    raise kind(
                         f"rank {rank} cannot connect to the other hosts; GLOO_SOCKET_IFNAME and "
                         f"NCCL_SOCKET_IFNAME name the interface to use: {error}"
                     ) from error
-                self._guard = Guard(network, self._local, home, self._timeout)
+                try:
+                    self._guard = Guard(network, self._local, home, self._timeout)
+                except BaseException:
+                    network.sever()
+                    raise
                 self._shut_down = weakref.finalize(self, outside_capture, self._guard.shut_down)
                 undo.callback(self._shut_down)
             undo.pop_all()
@@ -209,6 +214,7 @@ class SpanningCall(Call):
     def _refuse(self) -> None:
         """The caller gets its own error now, and any fault from its next call."""
         text = f"call {self.number}, which it refused"
+        self._guard.stamp(self.number, f"{self.operation}(refused)")
         try:
             self._guard.call_roll(text)
         except BaseException as error:

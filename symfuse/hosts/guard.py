@@ -3,16 +3,17 @@
 import logging
 import math
 import mmap
+import textwrap
 import threading
 import time
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
 
 from symfuse.hosts import checkpoints
-from symfuse.hosts.network import Message, Network
+from symfuse.hosts.nccl import Message
+from symfuse.hosts.network import Network
 from symfuse.hosts.notices import Notices
 from symfuse.hosts.roll import call_roll, name_ranks
 from symfuse.runtime import watchdog
@@ -21,6 +22,7 @@ from symfuse.runtime.context import Context
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
 from symfuse.runtime.layout import Fault
 from symfuse.runtime.memory.cpu import HostRegion
+from symfuse.runtime.recorder import RECORDER_BYTES, Recorder, describe_as
 from symfuse.runtime.streams import Helper, wait_interruptibly
 
 # Seconds:
@@ -28,9 +30,6 @@ _PERIOD = 0.05
 _PROBE_PERIOD = 1.0
 _LOG_AFTER = 1.0
 _NOTICE_PATIENCE = 1.0  # A fault's effects can arrive before the notice that explains it.
-
-_MOST_DESCRIPTIONS = 4096
-_COUNT_MASK = (1 << 30) - 1
 
 _logger = logging.getLogger("symfuse.hosts")
 
@@ -44,8 +43,7 @@ class Guard:
         self._network, self._local, self._home, self._timeout = network, local, home, timeout
         fabric = local._open_calls().fabric
         self._board, self._provider = fabric.board, fabric.provider
-        self._notices = Notices(network)
-        self._descriptions: dict[int, str] = {}
+        self._recorder = Recorder(memoryview(mmap.mmap(-1, RECORDER_BYTES)))
         self.error: SymfuseError | None = None
         self.reported = self._severed = False
         self._dead: list[int] = []
@@ -53,6 +51,7 @@ class Guard:
 
         self._page = HostRegion(mmap.PAGESIZE)
         self._pulse = self._page.view(0, mmap.PAGESIZE).view(torch.int64).numpy()
+        self._notices = Notices(network, self._pulse[checkpoints.SEVERED :].view("u1")[:1])
         self._mapping = ExitStack()
         exposed = fabric.provider.expose(self._page.address, mmap.PAGESIZE)
         self._pulse_address = self._mapping.enter_context(exposed)
@@ -69,11 +68,8 @@ class Guard:
         return call_roll(self._network, call, sizes, self._timeout, is_overdue)
 
     def stamp(self, number: int, description: str) -> int:
-        """A call's signature, which is never zero."""
-        if len(self._descriptions) >= _MOST_DESCRIPTIONS:
-            self._descriptions.clear()
-        self._descriptions[digest := zlib.crc32(description.encode())] = description
-        return 1 << 62 | (number & _COUNT_MASK) << 32 | digest
+        """Record a call, and return its signature, which is never zero."""
+        return 1 << 62 | self._recorder.sign(number, describe_as(description))
 
     def transfer(
         self,
@@ -104,7 +100,11 @@ class Guard:
         self._look()
         if self.error:
             self.reported = True
-            raise type(self.error)(*self.error.args) from None
+            raise type(self.error)(self._account()) from None
+
+    def _account(self) -> str:
+        calls = textwrap.indent("\n".join(self._recorder.last_calls()) or "none", "    ")
+        return f"{self.error}\nLast calls of this rank, {self._network.rank}:\n{calls}"
 
     def fail(self, error: SymfuseError) -> None:
         """Make `error` every rank's, unless there is one already, and end all waits."""
@@ -113,15 +113,14 @@ class Guard:
                 return
             self.error = type(error)(*error.args)  # A traceback would hold the caller's frames.
             self._pulse[checkpoints.SEVERED] = 1
-            self._notices.say_failed(error)
+            # In this order: a notice that cannot be delivered closes every connection.
+            self._notices.say_failed(error, self.find_dead())
             self._board.reported = True  # The error is this guard's to report.
             self._board.abandon(error)
             self._sever()
 
     def _sever(self) -> None:
         if not self._severed:
-            if self.error:
-                self.find_dead()
             self._severed = True
             self._network.sever()
 
@@ -146,8 +145,9 @@ class Guard:
         """The ranks whose connections closed with no word of a fault, while these were open."""
         with self._failing:
             if not self._severed:
-                lost = self._network.lost_peers()
-                self._dead = [peer for peer in lost if not self._notices.has_failed(peer)]
+                lost = {*self._network.lost_peers(), *self._notices.said_dead()}
+                lost.discard(self._network.rank)
+                self._dead = sorted(peer for peer in lost if not self._notices.has_failed(peer))
             return self._dead
 
     def is_inherited(self) -> bool:
@@ -182,9 +182,7 @@ class Guard:
         return type(error)(f"on the host of {name_ranks(self._home)}, counted from 0 here: {error}")
 
     def _latest_transfer(self) -> str:
-        stamp = int(self._pulse[checkpoints.STAMP])
-        call, description = stamp >> 32 & _COUNT_MASK, self._descriptions.get(stamp & 0xFFFFFFFF)
-        return f"call {call}, {description}" if description else f"call {call}"
+        return self._recorder.quote(int(self._pulse[checkpoints.STAMP]))
 
     def _is_overdue(self, start: float) -> bool:
         """A peer that compiles lengthens a wait, up to a limit."""
@@ -215,7 +213,7 @@ class Guard:
         # A program that only replays graphs would get NaN, and never learn why.
         if not self._stopped.wait(_LOG_AFTER) and not self.reported:
             _logger.error(
-                "symfuse: rank %d's context has failed: %s", self._network.rank, self.error
+                "symfuse: rank %d's context has failed: %s", self._network.rank, self._account()
             )
 
     def drain(self) -> None:

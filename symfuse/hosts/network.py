@@ -9,23 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from symfuse.runtime.streams import Helper
+from symfuse.hosts.nccl import SETTINGS, Message, Nccl
 from symfuse.runtime.watchdog import COMPILE_ALLOWANCE
 
-Message = tuple[int, torch.Tensor]
-"""A peer, and contiguous bytes. Those of one peer are matched in order."""
-
-_DATA_TAG, FAULT_TAG, COMPILING_TAG, _UNUSED_TAGS = range(4)
+_DATA_TAG, FAULT_TAG, ALARM_TAG, COMPILING_TAG, _UNUSED_TAGS = range(5)
 _SLACK = 10.0  # Seconds. The context's own deadlines come first, and give the better errors.
-_ABORT_PATIENCE = 5.0
-
-# Left to itself, PyTorch answers a fault in NCCL by ending the process.
-_NCCL_SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
 
 
 def from_records(records: Any) -> torch.Tensor:
@@ -48,23 +36,20 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _connect_nccl(
-    store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta
-) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    with _environment(_NCCL_SETTINGS):
-        backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    group: Any = dist.ProcessGroup(store, rank, size)
-    group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend)
-    group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
-    with torch.cuda.device(device):  # The first call makes the communicator, and needs all ranks.
-        group.allreduce([torch.zeros(1, device=device)]).wait()
-    return group
+def _on_loopback(size: int) -> dict[str, str]:
+    """The settings for a group of this size whose ranks share a network namespace."""
+    names = {"GLOO_SOCKET_IFNAME"}
+    # NCCL chooses once for the whole process, whose other groups may need a real network.
+    if not dist.is_initialized() or dist.get_world_size() == size:
+        names.add("NCCL_SOCKET_IFNAME")
+    return dict.fromkeys(names - os.environ.keys(), "lo")
 
 
 class Network:
-    """Making one is collective, over just these ranks. Gloo also serves the roll call."""
+    """Making one is collective, over just these ranks. Gloo also serves the roll call.
+
+    NCCL connects this rank to its `neighbours` at once, and to others at their first message.
+    """
 
     def __init__(
         self,
@@ -74,37 +59,36 @@ class Network:
         device: torch.device,
         timeout: float,
         *,
+        neighbours: Sequence[int],
         nccl: bool,
         loopback: bool,
     ) -> None:
-        self.rank, self.size, self._device = rank, size, device
+        self.rank, self.size = rank, size
         self.peers = [peer for peer in range(size) if peer != rank]
         self.name = "nccl" if nccl else "gloo"
         limit = timedelta(seconds=min(timeout + _SLACK, 1e7))
-        interfaces = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
-        with _environment(dict.fromkeys(interfaces, "lo") if loopback else {}):
+        self._nccl: Nccl | None = None
+        self.awaited: int | None = None
+        """The peer that a Gloo transfer is waiting for. NCCL does not tell."""
+        with _environment(_on_loopback(size) if loopback else {}):
             self.gloo: Any = dist.ProcessGroupGloo(
                 dist.PrefixStore("gloo", store), rank, size, limit
             )
             limit += timedelta(seconds=COMPILE_ALLOWANCE)
             self.gloo._set_default_timeout(limit)
-            nccl_store = dist.PrefixStore("nccl", store)
-            self._nccl = _connect_nccl(nccl_store, rank, size, device, limit) if nccl else None
-        self._aborting: Helper | None = None
-        self.awaited: int | None = None
-        """The peer that a Gloo transfer is waiting for. NCCL does not tell."""
-
-    def introduce(self, neighbours: Sequence[int]) -> None:
-        """Collective. NCCL connects a pair at its first message, in a wait that nothing can end."""
-        if self.name == "nccl":
-            words = torch.zeros(2, len(neighbours), 8, dtype=torch.uint8, device=self._device)
-            self.transfer(*(list(zip(neighbours, side, strict=True)) for side in words))
-            torch.cuda.current_stream(self._device).synchronize()
+            if nccl:
+                with _environment(SETTINGS):
+                    self._nccl = Nccl(dist.PrefixStore("nccl", store), rank, size, device, limit)
+                try:
+                    self._nccl.connect(neighbours, timeout)
+                except BaseException:
+                    self.sever()
+                    raise
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """NCCL queues it on the current stream. Gloo has finished on return."""
-        if self.name == "nccl":
-            self._transfer_by_nccl(sends, receives)
+        if self._nccl:
+            self._nccl.transfer(sends, receives)
             return
         # Gloo sends host memory only. On the CPU, nothing is copied.
         outgoing = [(peer, data.cpu()) for peer, data in sends]
@@ -121,21 +105,6 @@ class Network:
             if data is not arrived:
                 data.copy_(arrived)
 
-    def _transfer_by_nccl(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        group = self._nccl
-        if group is None:
-            raise RuntimeError("NCCL's communicator has been aborted")
-        with torch.cuda.device(self._device):
-            group._start_coalescing(self._device)  # One by one, they would deadlock.
-            try:
-                for peer, data in sends:
-                    group.send([data], peer, _DATA_TAG)
-                for peer, data in receives:
-                    group.recv([data], peer, _DATA_TAG)
-            finally:
-                work = group._end_coalescing(self._device)
-            work.wait()
-
     def lost_peers(self) -> list[int]:
         """Those whose connection has closed. Gloo's errors name only an address."""
         lost = []
@@ -150,21 +119,18 @@ class Network:
         return self.gloo.recv([torch.empty(1, device="cpu")], peer, tag)
 
     def sever(self) -> None:
-        """End every wait, on the host and on the device. Any thread may call it, but only once."""
+        """End every wait, on the host and on the device. Any thread may call it."""
         # Gloo has no abort, but a receive that times out closes all connections of its interface.
         for interface in range(len(self.gloo.options._devices)):
             for peer in self.peers:
                 with suppress(RuntimeError):
                     work = self._listen_in_vain(peer, _UNUSED_TAGS + interface)
                     work.wait(timedelta(milliseconds=1))
-        group, self._nccl = self._nccl, None
-        if group is not None:
-            # It stops the kernels at once, but returns only when no captured graph has any left.
-            self._aborting = Helper(target=group.abort, name="symfuse-abort", daemon=True)
-            self._aborting.start()
+        if self._nccl:
+            self._nccl.abort()
 
     def close(self) -> None:
         """After `sever`."""
         del self.gloo  # Held until the process exits, it can abort it.
-        if self._aborting:
-            self._aborting.join(_ABORT_PATIENCE)
+        if self._nccl:
+            self._nccl.close()

@@ -27,7 +27,11 @@ class Description(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def describe(operation: str, terms: tuple[tuple[str, object], ...]) -> Description:
-    text = f"{operation}({', '.join(f'{name}={value}' for name, value in terms)})".encode()
+    return describe_as(f"{operation}({', '.join(f'{name}={value}' for name, value in terms)})")
+
+
+def describe_as(call: str) -> Description:
+    text = call.encode()
     return Description(zlib.crc32(text), text[: _ENTRY_BYTES - 8].ljust(_ENTRY_BYTES - 8, b"\0"))
 
 
