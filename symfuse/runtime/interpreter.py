@@ -23,6 +23,7 @@ from triton.runtime.interpreter import (
 from triton.runtime.jit import JITFunction
 
 _lock = threading.Lock()  # The interpreter's state is global.
+_tritons_atomic = InterpreterBuilder.create_atomic_rmw
 
 
 @contextmanager
@@ -49,6 +50,17 @@ def _splat(_: InterpreterBuilder, block_type: Any, scalar: TensorHandle) -> Tens
     return TensorHandle(np.full(block_type.shape, scalar.data.reshape(())), scalar.dtype.scalar)
 
 
+def _atomic(builder: InterpreterBuilder, *args: Any) -> TensorHandle:
+    """Triton 3.6's own ignores strides, so it misreads a block that `tl.split` has made."""
+    dense = [
+        TensorHandle(np.asarray(arg.data, order="C"), arg.dtype)
+        if isinstance(arg, TensorHandle)
+        else arg
+        for arg in args
+    ]
+    return _tritons_atomic(builder, *dense)
+
+
 def interpret(
     kernel: Any,
     programs: int,
@@ -66,6 +78,7 @@ def interpret(
         _lock,
         _patched(JITFunction, "__call__", _call),
         _patched(InterpreterBuilder, "create_splat", _splat),
+        _patched(InterpreterBuilder, "create_atomic_rmw", _atomic),
         np.errstate(all="ignore"),
     ):
         GridExecutor(program, [], (programs,))()
