@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from multigpu_tests.test_docs import STANDALONE, programs
 from multigpu_tests.test_launchers import SYMFUSE_RUN, finish
 
 pytestmark = pytest.mark.tooling
@@ -54,11 +55,11 @@ def test_late_peer(example):
     assert re.search(r"sequential.*rank 0 0%\n.*overlapped.*rank 0 50%", output, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/matmul.md"])
+@pytest.mark.parametrize("page", STANDALONE)
 def test_the_program_in_the_docs(example, tmp_path, page):
-    text = (Path(__file__).parents[1] / page).read_text()
     script = tmp_path / "program.py"
-    script.write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
+    [program] = programs(page)
+    script.write_text(program)
     status, output = example(script, 2)
     assert status == 0, output
 
