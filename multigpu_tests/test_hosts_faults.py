@@ -1,8 +1,10 @@
 """Faults on a group that spans hosts: every rank gets the same kind of error, and none hangs."""
 
+import atexit
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -129,6 +131,17 @@ def test_a_rank_that_leaves_by_an_exception(new_context):
             raise KeyError
     else:
         assert "rank 0 left" in assert_faults(ctx, SymfuseError, lambda: symfuse.barrier(ctx))
+
+
+@pytest.mark.ranks(2)
+def test_an_exception_that_ends_a_program_reaches_the_other_hosts(new_context):
+    with mock.patch.object(atexit, "register") as register:
+        ctx = spanning(new_context, "ab")
+    if ctx.rank == 0:
+        with mock.patch.object(sys, "last_value", KeyError("lost"), create=True):
+            register.call_args.args[0]()
+    message = assert_faults(ctx, SymfuseError, lambda: symfuse.barrier(ctx))
+    assert "rank 0 left the context with KeyError: 'lost'" in message
 
 
 @pytest.mark.slow

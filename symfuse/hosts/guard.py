@@ -1,8 +1,10 @@
 """One sticky fault for all ranks, wherever it arose, and the watchdog that looks out for it."""
 
+import atexit
 import logging
 import math
 import mmap
+import sys
 import textwrap
 import threading
 import time
@@ -59,6 +61,7 @@ class Guard:
         self._failing, self._stopped = threading.RLock(), threading.Event()
         self._watchdog = Helper(target=self._watch, name="symfuse-hosts", daemon=True)
         self._watchdog.start()
+        atexit.register(self._abandon_if_uncaught)
 
     def call_roll(self, call: str, sizes: Sequence[int] | int = 0) -> list[int]:
         def is_overdue(start: float) -> bool:
@@ -128,6 +131,11 @@ class Guard:
         why = f"{type(cause).__name__}: {cause}".removesuffix(": ") if cause else "an exception"
         self.reported = True
         self.fail(SymfuseError(f"rank {self._network.rank} left the context with {why}"))
+
+    def _abandon_if_uncaught(self) -> None:
+        """Without the cause, other hosts would only see this rank die."""
+        if cause := getattr(sys, "last_value", None):
+            self.abandon(cause)
 
     def blame(self, cause: BaseException, call: str) -> None:
         """Fail for an exception that has left `call` half made."""
@@ -225,6 +233,7 @@ class Guard:
         """Finish queued work, and let go of the network. It waits for no peer to do the same."""
         if self.is_inherited():
             return
+        atexit.unregister(self._abandon_if_uncaught)
         try:
             self.drain()
         finally:
