@@ -15,15 +15,27 @@ import torch
 
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 
+_MFD_CLOEXEC = 1
+
 
 def address_of(memory: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
+def _memfd_create(name: str) -> int:
+    """Pythons that were built against an old C library, as conda's are, lack `os.memfd_create`."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def create_shared_file() -> tuple[FileIO, str]:
     """A file that only this user can open, and the handle with which another process does."""
     name = f"symfuse-{secrets.token_hex(8)}"
-    file = FileIO(os.memfd_create(name), "r+")
+    file = FileIO(_memfd_create(name), "r+")
     os.fchmod(file.fileno(), 0o600)
     return file, f"{os.getpid()}:{file.fileno()}:{name}"
 
