@@ -158,7 +158,7 @@ inline take_packets(p) {
     own.packet_unread[slot_of(p)] = false
 }
 
-inline exchange_packets() {
+inline exchange() {
     send_signal(); /* It has no fence, so at worst it overtakes the packets. */
     d_step { tag++; each_peer(store_packets) }
     atomic { wait_until(all_peers(has_sent)); each_peer(take_packets) }
@@ -238,8 +238,8 @@ end:
         if
         :: !kind -> goto fail
         :: kind == BARRIER -> barrier()
-        :: kind == PACKETS -> exchange_packets()
-        :: kind == RELAYED || kind == BROADCAST -> exchange_packets(); exchange_packets()
+        :: kind == PACKETS -> exchange()
+        :: kind == RELAYED || kind == BROADCAST -> exchange(); exchange()
         :: kind == STREAMED -> mail()
         :: kind == TWO_SHOT -> mail(); mail()
         :: kind == DIRECT || kind == STAGED ->

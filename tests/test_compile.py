@@ -52,7 +52,7 @@ def check_assembly(built, arch):
     code = built.assembly
     if arch.startswith("sm_"):
         if wide:
-            assert re.search(r"ld\.(volatile\.)?global(\.v4\.b32|\.v2\.b64)", code)
+            assert re.search(r"ld\.(volatile\.)?global\S*(\.v4\.b32|\.v2\.b64)", code)
             assert re.search(r"st\.(relaxed\.sys\.)?global(\.v4\.b32|\.v2\.b64)", code)
         if fenced:
             assert "st.release.sys.global" in code

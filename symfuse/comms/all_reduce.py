@@ -6,7 +6,6 @@
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -14,27 +13,17 @@ import triton.language as tl
 
 from symfuse.comms.arguments import Output, dense, heap_offset, shard_sizes
 from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
-from symfuse.comms.plan import (
-    PACKET_THREADS,
-    Parts,
-    Route,
-    Schedule,
-    copy_tiling,
-    packet_plan,
-    packet_programs,
-    stream_schedule,
-)
+from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
+from symfuse.comms.rounds import Round, launch_rounds, load_for_teams, piece_of, store_from_teams
 from symfuse.comms.routes import (
     Piece,
     collect,
     count_of,
     first_start,
-    load_for_teams,
     offset_of,
     scatter,
     sources_for,
-    store_from_teams,
     stride,
     targets_for,
 )
@@ -84,20 +73,16 @@ def _relayed_kernel(
     x: tl.tensor,
     out: tl.tensor,
     shards: Parts,
-    schedule: Schedule,
+    this: Round,
     OP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    link = begin(frame)
-    for start in tl.range(
-        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
-    ):
-        piece = Piece(shards, start, schedule.piece)
-        terms, theirs = load_for_teams(frame, x, piece, TILING)
-        own = count_of(piece, frame.rank) * TILING.width
-        link, total = exchange_and_reduce(link, terms, theirs, own, OP)
-        link, totals = exchange(link, to_all_teams(frame, total), own, theirs)
-        store_from_teams(link, out, piece, totals, TILING)
+    piece = piece_of(shards, this)
+    own = count_of(piece, frame.rank) * TILING.width
+    terms, theirs = load_for_teams(frame, x, piece, TILING)
+    link, total = exchange_and_reduce(begin(frame), terms, theirs, own, OP)
+    link, totals = exchange(link, to_all_teams(frame, total), own, theirs)
+    store_from_teams(link, out, piece, totals, TILING)
     finish(link)
 
 
@@ -132,30 +117,31 @@ def launch_all_reduce(
         return
 
     shards = Parts.adjacent(shard_sizes(x.numel() // width, fabric.world_size))
-    route: dict[str, Any]
     if algorithm == "relayed":
-        schedule, tiling = packet_plan(fabric, shards.counts[0], width, x.itemsize, shots=2)
-        kernel, programs, route = (
-            _relayed_kernel,
-            packet_programs(fabric),
-            {"threads": PACKET_THREADS},
+        launch_rounds(
+            *(call, _relayed_kernel, x, out, shards),
+            longest=shards.counts[0],
+            width=width,
+            shots=2,
+            agreed=agreed,
+            result=out,
+            OP=op,
         )
-    else:
-        schedule = stream_schedule(fabric, shards.counts[0], width * x.itemsize)
-        tiling = copy_tiling(width, x.itemsize)
-        kernel, programs, route = _two_shot_kernel, fabric.programs, {"ROUTE": Route()}
-        if algorithm == "direct":
-            agreed |= {"x at": heap_offset(call, x), "out at": heap_offset(call, out)}
-            route["ROUTE"] = _direct_route(call, x, out)
+        return
+
+    route, schedule = Route(), stream_schedule(fabric, shards.counts[0], width * x.itemsize)
+    if algorithm == "direct":
+        agreed |= {"x at": heap_offset(call, x), "out at": heap_offset(call, out)}
+        route = _direct_route(call, x, out)
     call.launch(
-        kernel,
-        schedule.programs(programs),
+        _two_shot_kernel,
+        schedule.programs(fabric.programs),
         *(x, out, shards, schedule),
         agreed=agreed,
         results=[out],
         OP=op,
-        TILING=tiling,
-        **route,
+        ROUTE=route,
+        TILING=copy_tiling(width, x.itemsize),
     )
 
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from symfuse.comms.plan import Route, packet_programs, packet_tile_bytes
+from symfuse.comms.plan import Route
+from symfuse.comms.rounds import round_bytes
 from symfuse.runtime import tuning
 from symfuse.runtime.call import Call
 from symfuse.runtime.fabric import Fabric
@@ -50,10 +51,10 @@ class Cost(NamedTuple):
 
 
 def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float, shots: int = 1) -> Cost:
-    """The sizes are those of one shot. Tags double the bytes, and each round is a trip."""
-    rounds = ceil_div(longest_bytes, packet_programs(fabric) * packet_tile_bytes(fabric, shots))
-    trips, tagged = shots * max(rounds, 1), shots * 2 * sent_bytes
-    return Cost(trips, 0, tagged, trips, tagged)
+    """The sizes are those of one shot. Tags double the bytes, and each round is a launch."""
+    rounds = max(ceil_div(longest_bytes, round_bytes(fabric, shots)), 1)
+    trips, tagged = shots * rounds, shots * 2 * sent_bytes
+    return Cost(trips, 0, tagged, trips, tagged, launches=rounds)
 
 
 def mailed_cost(sent_bytes: float) -> Cost:

@@ -4,7 +4,6 @@ All-gather, all-to-all and broadcast differ only in their parts. Each byte cross
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -12,26 +11,16 @@ import triton.language as tl
 
 from symfuse.comms.arguments import heap_offset
 from symfuse.comms.cost import Cost, mailed_cost, off_heap, packets_cost
-from symfuse.comms.plan import (
-    PACKET_THREADS,
-    Parts,
-    Schedule,
-    copy_tiling,
-    packet_plan,
-    packet_programs,
-    stream_schedule,
-    vector_width,
-)
+from symfuse.comms.plan import Parts, Schedule, copy_tiling, stream_schedule, vector_width
+from symfuse.comms.rounds import Round, launch_rounds, load_for_teams, piece_of, store_from_teams
 from symfuse.comms.routes import (
     Piece,
     collect,
     copy_each,
     count_of,
     first_start,
-    load_for_teams,
     offset_of,
     ranks_from,
-    store_from_teams,
     stride,
     target_on,
 )
@@ -99,16 +88,14 @@ def _move_packets_kernel(
     out: tl.tensor,
     sends: Parts,
     receives: Parts,
-    schedule: Schedule,
+    this: Round,
     TILING: tl.constexpr,
 ) -> None:
-    link = begin(frame)
-    for start in range(first_start(schedule), schedule.longest, stride(schedule)):
-        sent, received = Piece(sends, start, schedule.piece), Piece(receives, start, schedule.piece)
-        steps, going = load_for_teams(frame, x, sent, TILING)
-        coming = count_of(received, team_ranks(frame)) * TILING.width
-        link, steps = exchange(link, steps, going, coming)
-        store_from_teams(link, out, received, steps, TILING)
+    received = piece_of(receives, this)
+    coming = count_of(received, team_ranks(frame)) * TILING.width
+    steps, going = load_for_teams(frame, x, piece_of(sends, this), TILING)
+    link, steps = exchange(begin(frame), steps, going, coming)
+    store_from_teams(link, out, received, steps, TILING)
     finish(link)
 
 
@@ -157,26 +144,25 @@ def launch_move(call: Call, move: Move, algorithm: str, agreed: dict[str, object
     x, out, sends, receives = move.arguments(unit)
     longest, itemsize = max(sends.counts + receives.counts), x.dtype.itemsize
     agreed = {**agreed, "algorithm": algorithm}
-    route: dict[str, Any]
     if algorithm == "packets":
-        schedule, tiling = packet_plan(fabric, longest, unit // itemsize, itemsize)
-        kernel, programs, route = (
-            _move_packets_kernel,
-            packet_programs(fabric),
-            {"threads": PACKET_THREADS},
+        launch_rounds(
+            *(call, _move_packets_kernel, x, out, sends, receives),
+            longest=longest,
+            width=unit // itemsize,
+            agreed=agreed,
+            result=move.out,
         )
-    else:
-        tiling = copy_tiling(unit // itemsize, itemsize)
-        schedule = stream_schedule(fabric, longest, unit)
-        kernel, programs, route = _move_kernel, fabric.programs, {"PUSH": algorithm == "direct"}
-        if algorithm == "direct":
-            agreed["out at"] = heap_offset(call, move.out)
+        return
+
+    schedule = stream_schedule(fabric, longest, unit)
+    if algorithm == "direct":
+        agreed["out at"] = heap_offset(call, move.out)
     call.launch(
-        kernel,
-        schedule.programs(programs),
+        _move_kernel,
+        schedule.programs(fabric.programs),
         *(x, out, sends, receives, schedule),
         agreed=agreed,
         results=[move.out],
-        TILING=tiling,
-        **route,
+        PUSH=algorithm == "direct",
+        TILING=copy_tiling(unit // itemsize, itemsize),
     )

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from symfuse.runtime import layout
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.parameters import Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 ACCESSES = 4096  # That a program has in flight, to keep its share of memory busy.
-PACKET_THREADS = 512  # A thread's packets take their turns, so each thread should have few.
 _MIN_PIECE_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
 _ROUND_BYTES = 128 << 10  # From a program to all its peers. With more, mail falls out of the L2.
 
@@ -75,10 +73,6 @@ def copy_tiling(width: int, itemsize: int) -> Tiling:
     return Tiling(width, ACCESSES * math.gcd(16 // itemsize, width))
 
 
-def packet_programs(fabric: Fabric) -> int:
-    return min(fabric.programs, layout.packet_programs(fabric.world_size))
-
-
 def balanced(longest: int, programs: int, *, least: int, most: int, step: int = 1) -> Schedule:
     """Equal pieces, in as few rounds as `most` allows. `most` is a multiple of `step`."""
     longest = max(longest, 1)
@@ -94,26 +88,3 @@ def mailbox_bytes(fabric: Fabric) -> int:
 def stream_schedule(fabric: Fabric, longest: int, unit_bytes: int) -> Schedule:
     least, most, step = (n // unit_bytes for n in (_MIN_PIECE_BYTES, mailbox_bytes(fabric), 256))
     return balanced(longest, fabric.programs, least=least, most=most, step=step)
-
-
-def _step_bytes(fabric: Fabric) -> int:
-    """What a program sends each peer when every thread sends one pair of packets."""
-    return 8 * PACKET_THREADS // next_power_of_2(fabric.world_size)
-
-
-def packet_tile_bytes(fabric: Fabric, shots: int) -> int:
-    """The most that a program sends a peer in a round: its packets must fit registers."""
-    return min(8 // shots * _step_bytes(fabric), 8 << 10)
-
-
-def packet_plan(
-    fabric: Fabric, longest: int, width: int, itemsize: int, shots: int = 1
-) -> tuple[Schedule, Tiling]:
-    """Threads load 8 bytes an access, which is a pair of packets, and send just what they load."""
-    unit, programs, step = width * itemsize, packet_programs(fabric), _step_bytes(fabric)
-    # A larger tile costs its instructions even where it is masked off.
-    small = unit < 8 or longest * unit <= programs * 2 * step
-    tile = 2 * step if small else packet_tile_bytes(fabric, shots)
-    least = min(step, 1 << 10) // unit
-    schedule = balanced(longest, programs, least=least, most=tile // unit, step=256 // unit)
-    return schedule, Tiling(width, tile // itemsize)

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import PACKET_THREADS, Parts, Schedule, packet_plan, packet_programs
-from symfuse.comms.routes import Piece, count_of, first_start, load_for_teams, stride
+from symfuse.comms.plan import Parts
+from symfuse.comms.rounds import Round, launch_rounds, load_for_teams, piece_of
+from symfuse.comms.routes import Piece, count_of
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
@@ -54,20 +55,15 @@ def _reduce_packets_kernel(
     x: tl.tensor,
     out: tl.tensor,
     parts: Parts,
-    schedule: Schedule,
+    this: Round,
     OP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    link = begin(frame)
-    index = tl.arange(0, TILING.tile)
-    for start in tl.range(
-        first_start(schedule), schedule.longest, stride(schedule), disable_licm=True
-    ):
-        piece = Piece(parts, start, schedule.piece)
-        terms, sent = load_for_teams(frame, x, piece, TILING)
-        own = count_of(piece, frame.rank) * TILING.width
-        link, total = exchange_and_reduce(link, terms, sent, own, OP)
-        tl.store(out + start * TILING.width + index, total, (index < own) & healthy(link))
+    piece, index = piece_of(parts, this), tl.arange(0, TILING.tile)
+    own = count_of(piece, frame.rank) * TILING.width
+    terms, sent = load_for_teams(frame, x, piece, TILING)
+    link, total = exchange_and_reduce(begin(frame), terms, sent, own, OP)
+    tl.store(out + piece.start * TILING.width + index, total, (index < own) & healthy(link))
     finish(link)
 
 
@@ -81,14 +77,11 @@ def reduce_by_packets(
     agreed: dict[str, object],
 ) -> None:
     """Rank `r` gets the reduction of part `r`."""
-    schedule, tiling = packet_plan(call.fabric, max(parts.counts), width, x.itemsize)
-    call.launch(
-        _reduce_packets_kernel,
-        schedule.programs(packet_programs(call.fabric)),
-        *(x, out, parts, schedule),
+    launch_rounds(
+        *(call, _reduce_packets_kernel, x, out, parts),
+        longest=max(parts.counts),
+        width=width,
         agreed=agreed,
-        results=[out],
-        threads=PACKET_THREADS,
+        result=out,
         OP=op,
-        TILING=tiling,
     )

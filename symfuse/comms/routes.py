@@ -12,8 +12,8 @@ import triton.language as tl
 from symfuse.comms.plan import ACCESSES, Parts, Schedule
 from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.barrier import barrier
-from symfuse.runtime.device.link import Frame, Link, healthy, pick
-from symfuse.runtime.device.teams import covering, load_steps, store_steps, team_ranks
+from symfuse.runtime.device.link import Link, healthy, pick
+from symfuse.runtime.device.teams import covering
 
 _ACCESSES = tl.constexpr(ACCESSES)
 
@@ -48,26 +48,6 @@ def count_of(piece: Piece, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_for_teams(
-    frame: Frame, x: tl.tensor, piece: Piece, TILING: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor]:
-    """The piece of each team's part of `x`, and its number of elements."""
-    ranks = team_ranks(frame)
-    starts, counts = x + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
-    return load_steps(frame, starts, counts * TILING.width, TILING.tile), counts * TILING.width
-
-
-@triton.jit
-def store_from_teams(
-    link: Link, out: tl.tensor, piece: Piece, steps: tl.tuple, TILING: tl.constexpr
-) -> None:
-    """The reverse of `load_for_teams`, unless the call has failed."""
-    ranks = team_ranks(link.frame)
-    starts, counts = out + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
-    store_steps(link.frame, starts, tl.where(healthy(link), counts, 0) * TILING.width, steps)
-
-
-@triton.jit
 def copy_each(
     link: Link,
     sources: tl.tensor,
@@ -83,14 +63,17 @@ def copy_each(
     """
     DEPTH: tl.constexpr = _ACCESSES // link.frame.program.threads
     STEP: tl.constexpr = TILING.tile // (DEPTH * sources.shape[0])
-    sources, targets, counts = sources[:, None], targets[:, None], counts[:, None] * TILING.width
-    for done in range(0, size.to(tl.int32) * TILING.width, DEPTH * STEP):
-        index = done + tl.arange(0, STEP)[None, :]
+    index = tl.arange(0, STEP)[None, :]
+    sources, targets = sources[:, None] + index, targets[:, None] + index
+    counts = counts[:, None] * TILING.width
+    for done in tl.range(0, size.to(tl.int32) * TILING.width, DEPTH * STEP, disable_licm=True):
         tiles: tl.tuple = ()
         for i in tl.static_range(DEPTH):
-            tiles += (tl.load(sources + index + i * STEP, index + i * STEP < counts),)
+            # Nobody reads a source again, so it should make room in the L2 for the mail.
+            live = index < counts - done - i * STEP
+            tiles += (tl.load(sources + done + i * STEP, live, eviction_policy="evict_first"),)
         for i in tl.static_range(DEPTH):
-            tl.store(targets + index + i * STEP, tiles[i], index + i * STEP < counts)
+            tl.store(targets + done + i * STEP, tiles[i], index < counts - done - i * STEP)
 
 
 @triton.jit

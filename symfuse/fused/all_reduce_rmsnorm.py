@@ -87,7 +87,7 @@ def all_reduce_rmsnorm(
         x, one_shot = dense(x), split_rows(fabric, count, x)
         direct = Route(pull=heap_offset(call, x) is not None)
         costs = {
-            name: cost._replace(launches=2) if isinstance(cost, Cost) else cost
+            name: cost._replace(launches=cost.launches + 1) if isinstance(cost, Cost) else cost
             for name, cost in all_reduce_costs(fabric, x.nbytes, direct, "x").items()
         }
         if one_shot:
@@ -111,7 +111,7 @@ def all_reduce_rmsnorm(
             call.launch(
                 _one_shot_kernel,
                 max(count, 1) * one_shot.parts,
-                *(x, *job.in_parts(one_shot), count),
+                *(x, *job.tiled(one_shot), count),
                 agreed={**job.agreed, "algorithm": algorithm},
                 results=job.results,
                 threads=threads_for(one_shot, ctx.world_size),

@@ -19,6 +19,8 @@ from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.floats import narrow, widen
 
+_EARLY_WEIGHT = tl.constexpr(4096)  # Elements.
+
 
 @dataclass(frozen=True, slots=True)
 class NormResult:
@@ -101,7 +103,7 @@ def normalize(
 ) -> tl.tensor:
     """`squares` is each row's sum of them."""
     rms, weight = tl.sqrt_rn(tl.div_rn(squares, norm.rows.width) + norm.eps), inputs[0]
-    if norm.rows.block > 8192:
+    if norm.rows.block > _EARLY_WEIGHT:
         weight = _load_weight(norm)  # No registers to hold it earlier. The first load is dropped.
     y = h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset)
     return narrow(y, norm.residual_out.dtype.element_ty, ARCH)
@@ -213,7 +215,7 @@ class NormCall:
             "keep_normed": self._keep_normed,
         }
 
-    def in_parts(self, rows: Rows) -> tuple[Norm, tuple[Matrix, ...]]:
+    def tiled(self, rows: Rows) -> tuple[Norm, tuple[Matrix, ...]]:
         """A kernel's views of the norm and of its planes, with another tile."""
         shapes = (*planes_of(rows, self.norm.form), rows)
         planes = zip(self.planes.matrices(), shapes, strict=False)

@@ -5,6 +5,8 @@ A rank's links carry `(W - 1) / W` of `x` in, and with `gather` as much of the r
 A few rows travel as packets instead, at twice those bytes, and several programs share each.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -138,6 +140,16 @@ def _costs(
     return costs
 
 
+def _tile(fabric: Fabric, rows: Rows, longest: int, mailed: bool) -> tuple[Rows, int]:
+    """A tile and its threads. To keep memory busy, a program needs four rows' loads in flight."""
+    if fabric.world_size > 2:
+        return rows, 512
+    many = longest >= 4 * fabric.programs * rows.per_tile
+    if many and not mailed and rows.block <= 8192 and rows.itemsize == 2:
+        return replace(rows, per_tile=2 * rows.per_tile), 512
+    return rows, 256
+
+
 @repeatable
 @may_span
 def reduce_scatter_rmsnorm(
@@ -198,7 +210,7 @@ def reduce_scatter_rmsnorm(
             call.launch(
                 _packets_kernel,
                 max(shards.counts[0], 1) * split.parts,
-                *(x, *job.in_parts(split), shards),
+                *(x, *job.tiled(split), shards),
                 agreed=agreed,
                 results=job.results,
                 threads=threads_for(split, world),
@@ -211,16 +223,17 @@ def reduce_scatter_rmsnorm(
 
         mailed_in = 0 if route.pull else rows.padded_bytes
         mailed_out = planes.row_bytes if gather and not route.push else 0
-        plan = plan_rows(call, shards.counts[0], rows, max(mailed_in, mailed_out))
+        mailed = max(mailed_in, mailed_out)
+        rows, threads = _tile(call.fabric, rows, shards.counts[0], bool(mailed))
+        plan = plan_rows(call, shards.counts[0], rows, mailed)
         call.launch(
             _reduce_scatter_rmsnorm_kernel,
             plan.programs,
-            *(x, job.norm, planes.matrices(), shards, plan.schedule),
+            *(x, *job.tiled(rows), shards, plan.schedule),
             agreed=agreed | places,
             results=job.results,
             lanes=plan.lanes,
-            # With many terms a row, a program needs more threads to keep its loads in flight.
-            threads=512 if world > 2 else 256,
+            threads=threads,
             GATHER=gather,
             ROUTE=route,
         )

@@ -18,6 +18,7 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 MAX_HIDDEN = 32768
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TILE = 8192  # Elements. Short rows go several to a tile, to keep enough loads in flight.
+_MAIL_BYTES = 64 << 10  # For a peer in a round: more falls out of the L2, less costs barriers.
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def plan_rows(call: Call, longest: int, rows: Rows, mailed_bytes: int) -> RowPla
     """Divide shards of up to `longest` rows, each of which takes `mailed_bytes` of a mailbox."""
     lanes = call.lanes_for(mailed_bytes)
     programs = call.fabric.programs // lanes
-    most = max(call.fabric.slot_bytes // mailed_bytes, 1) if mailed_bytes else rows.per_tile
+    room = min(call.fabric.slot_bytes, _MAIL_BYTES)
+    most = max(room // mailed_bytes, 1) if mailed_bytes else rows.per_tile
     step = rows.per_tile if most >= rows.per_tile else 1
     schedule = balanced(longest, programs, least=1, most=most // step * step, step=step)
     return RowPlan(schedule, schedule.programs(programs), lanes)

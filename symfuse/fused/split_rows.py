@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import PACKET_THREADS, Parts, packet_programs
+from symfuse.comms.plan import Parts
+from symfuse.comms.rounds import PACKET_THREADS, packet_programs
 from symfuse.fused.norm import Norm, add_residual, normalize, sum_pairwise, to_planes
 from symfuse.fused.quant.codec import magnitudes
 from symfuse.fused.quant.formats import Format

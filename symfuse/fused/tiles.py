@@ -129,17 +129,12 @@ def _plane_start(planes: tl.tuple, PLANE: tl.constexpr, piece_size: tl.tensor) -
 
 @triton.jit
 def mail_planes(
-    link: Link,
-    peer: tl.tensor,
-    planes: tl.tuple,
-    tile: Tile,
-    blocks: tl.tuple,
-    enabled: tl.tensor = True,
+    link: Link, peer: tl.tensor, planes: tl.tuple, tile: Tile, blocks: tl.tuple
 ) -> None:
     for i in tl.static_range(len(planes)):
         mailbox = outbox(link, peer, planes[i].pointer.dtype.element_ty)
         start = _plane_start(planes, i, tile.size)
-        store_rows(mailbox + start, tile, blocks[i], planes[i].rows, enabled)
+        store_rows(mailbox + start, tile, blocks[i], planes[i].rows)
 
 
 @triton.jit
@@ -162,14 +157,18 @@ def publish_planes(
     PUSH: tl.constexpr,
 ) -> None:
     """Hand a tile to every rank. Unless pushed, it arrives with a barrier and `collect_planes`."""
-    for rank in tl.static_range(len(link.frame.heaps)):
-        if PUSH:
+    WORLD: tl.constexpr = len(link.frame.heaps)
+    if PUSH:
+        for rank in tl.static_range(WORLD):
             for i in tl.static_range(len(planes)):
                 pointer = on_peer(link, planes[i].pointer, rank)
                 _store_matrix(pointer, planes[i], piece_row, tile, blocks[i])
-        else:
-            mail_planes(link, rank, planes, tile, blocks, link.frame.rank != rank)
-    if not PUSH:
+    else:
+        # A loop that the compiler could unroll would keep every mailbox's address in registers.
+        peer = (link.frame.rank.to(tl.int32) + 1) % WORLD
+        while peer != link.frame.rank:
+            mail_planes(link, peer, planes, tile, blocks)
+            peer = (peer + 1) % WORLD
         store_planes(planes, piece_row, tile, blocks)
 
 

@@ -35,6 +35,8 @@ def exchange(link: Link, steps: tl.tuple, sent: tl.tensor, due: tl.tensor) -> tu
     """
     frame, words = link.frame, [to_words(step) for step in steps]
     STEP: tl.constexpr = words[0].shape[1]
+    # Otherwise threads would hold copies of a packet, and only one copy's tag would be checked.
+    tl.static_assert(words[0].shape[0] * STEP == 2 * frame.program.threads)
     tl.static_assert(len(words) * STEP <= layout.PACKET_SLOT_WORDS, "a block holds at most 16 KiB")
     if healthy(link):
         link = Link(frame, link.epoch, link.tag + 1, link.verdict, link.state)
@@ -74,9 +76,12 @@ def exchange_packets(
     """Send `blocks[p]` to each rank `p`, and return the block that each rank sent to this one.
 
     Only the first `send_counts[p]` elements travel, and `receive_counts[p]` must be what rank
-    `p` sends. Blocks are 1-D, and hold up to 16 KiB. With `OP`, the result is their reduction.
+    `p` sends. Blocks are 1-D, and hold from 8 bytes per thread up to 16 KiB. With `OP`, the result
+    is their reduction.
     """
     frame, ranks = link.frame, team_ranks(link.frame)
+    WORDS: tl.constexpr = to_words(blocks[0]).shape[0]
+    tl.static_assert(WORDS >= 2 * frame.program.threads, "a packet block needs 8 bytes per thread")
     sent, due = pick(send_counts, ranks), pick(receive_counts, ranks)
     link, steps = exchange(link, to_teams(frame, blocks), sent, due)
     arrived, index = from_teams(frame, steps), tl.arange(0, blocks[0].shape[0])

@@ -1,0 +1,121 @@
+"""Sending a message as packets. A launch is one round, in which each program has one piece.
+
+Packets pay only for messages that fit a round. A loop over rounds would cost those messages a
+third more registers, so a longer one takes several launches.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from symfuse.comms.plan import Parts, Tiling, balanced
+from symfuse.comms.routes import Piece, count_of, offset_of
+from symfuse.runtime import layout
+from symfuse.runtime.call import Call
+from symfuse.runtime.device.link import Frame, Link, healthy
+from symfuse.runtime.device.target import await_stream
+from symfuse.runtime.device.teams import load_steps, store_steps, team_ranks
+from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.sizes import next_power_of_2
+
+PACKET_THREADS = 512  # A thread's packets take their turns, so each thread should have few.
+
+
+class Round(NamedTuple):
+    """Program `p` has the `piece` units from `first + p * piece` on, in every part."""
+
+    first: int
+    piece: int
+
+
+class _Shape(NamedTuple):
+    threads: int
+    step_bytes: int
+    """What a program sends each peer when every thread sends one pair of packets."""
+    tile_bytes: int
+
+
+def packet_programs(fabric: Fabric) -> int:
+    return min(fabric.programs, layout.packet_programs(fabric.world_size))
+
+
+def _shapes(fabric: Fabric, shots: int) -> list[_Shape]:
+    """Smallest first: threads and steps cost their instructions even where they are masked off."""
+    most, shapes = PACKET_THREADS, []
+    for threads, steps in (most // 2, 2), (most, 2), (most, 8 // shots):
+        step = 8 * threads // next_power_of_2(fabric.world_size)
+        shapes.append(_Shape(threads, step, min(steps * step, 8 << 10)))
+    return shapes
+
+
+def round_bytes(fabric: Fabric, shots: int) -> int:
+    """The most that a rank sends a peer in a round: its packets must fit registers."""
+    return packet_programs(fabric) * _shapes(fabric, shots)[-1].tile_bytes
+
+
+def launch_rounds(
+    call: Call,
+    kernel: Any,
+    *args: Any,
+    longest: int,
+    width: int,
+    shots: int = 1,
+    agreed: dict[str, object],
+    result: torch.Tensor,
+    **constants: Hashable,
+) -> None:
+    """Queue `kernel(frame, *args, round, TILING)` until parts of `longest` units have gone.
+
+    A unit is `width` elements of the first argument.
+    """
+    programs, itemsize = packet_programs(call.fabric), args[0].dtype.itemsize
+    unit, shapes = width * itemsize, _shapes(call.fabric, shots)
+    if unit < 8:  # Narrow accesses take more registers.
+        shapes.pop()
+    shape = next((s for s in shapes if longest * unit <= programs * s.tile_bytes), shapes[-1])
+    least, most = min(shape.step_bytes, 1 << 10) // unit, shape.tile_bytes // unit
+    schedule = balanced(longest, programs, least=least, most=most, step=256 // unit)
+    programs = schedule.programs(programs)
+    for first in range(0, schedule.longest, programs * schedule.piece):
+        call.launch(
+            kernel,
+            programs,
+            *(*args, Round(first, schedule.piece)),
+            agreed=agreed,
+            results=[result],
+            threads=shape.threads,
+            TILING=Tiling(width, shape.tile_bytes // itemsize),
+            **constants,
+        )
+
+
+@triton.jit
+def piece_of(parts: Parts, this: Round) -> Piece:
+    return Piece(parts, this.first + tl.program_id(0) * this.piece, this.piece)
+
+
+@triton.jit
+def load_for_teams(
+    frame: Frame, x: tl.tensor, piece: Piece, TILING: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The piece of each team's part of `x`, and its number of elements.
+
+    It may come before `begin`, so that the loads are on their way while the lane is claimed.
+    """
+    ranks = team_ranks(frame)
+    starts, counts = x + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    await_stream(frame.arch)
+    return load_steps(frame, starts, counts * TILING.width, TILING.tile), counts * TILING.width
+
+
+@triton.jit
+def store_from_teams(
+    link: Link, out: tl.tensor, piece: Piece, steps: tl.tuple, TILING: tl.constexpr
+) -> None:
+    """The reverse of `load_for_teams`, unless the call has failed."""
+    ranks = team_ranks(link.frame)
+    starts, counts = out + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    store_steps(link.frame, starts, tl.where(healthy(link), counts, 0) * TILING.width, steps)
