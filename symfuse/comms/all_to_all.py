@@ -95,7 +95,7 @@ def _launch_unequal(call: Call, move: Move, agreed: dict[str, object]) -> None:
     )
 
 
-def _equal_sizes(total: int, world_size: int) -> tuple[int, ...]:
+def equal_sizes(total: int, world_size: int) -> tuple[int, ...]:
     if total % world_size:
         raise ValueError(
             f"x has {total} along that dimension, which {world_size} ranks cannot share equally: "
@@ -126,7 +126,7 @@ def all_to_all(
         dim = check_dim(x, dim)
         equal = send_sizes is None and recv_sizes is None
         if equal:
-            send_sizes = recv_sizes = _equal_sizes(x.shape[dim], world)
+            send_sizes = recv_sizes = equal_sizes(x.shape[dim], world)
         elif send_sizes is None or recv_sizes is None:
             raise ValueError("send_sizes and recv_sizes go together: give both or neither")
         else:

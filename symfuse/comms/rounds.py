@@ -4,7 +4,6 @@ Packets pay only for messages that fit a round. A loop over rounds would cost th
 third more registers, so a longer one takes several launches.
 """
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +64,7 @@ def launch_rounds(
     shots: int = 1,
     agreed: dict[str, object],
     result: torch.Tensor,
-    **constants: Hashable,
+    **constants: Any,
 ) -> None:
     """Queue `kernel(frame, *args, round, TILING)` until parts of `longest` units have gone.
 

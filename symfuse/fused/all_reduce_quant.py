@@ -29,7 +29,7 @@ from symfuse.runtime.parameters import Pointer
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 
-_CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
+CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
 
 
 @triton.jit
@@ -140,7 +140,7 @@ def all_reduce(
         agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "quant": describe(form, given)}
 
         hidden = max(x.shape[-1], 1) if x.dim() else 1
-        width = hidden if hidden <= MAX_HIDDEN else _CUT
+        width = hidden if hidden <= MAX_HIDDEN else CUT
         if hidden % width == 0:
             _launch(call, x.view(-1, width), result.buffer.view(-1, width), op, form, agreed)
         else:

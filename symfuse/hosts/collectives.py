@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symfuse.comms.all_to_all import _equal_sizes
+from symfuse.comms.all_to_all import equal_sizes
 from symfuse.comms.arguments import (
     Output,
     check_dim,
@@ -120,7 +120,7 @@ def all_to_all(
         call.check_algorithm(algorithm)
         dim, pairs = check_dim(x, dim), None
         if send_sizes is None and recv_sizes is None:
-            send_sizes = recv_sizes = _equal_sizes(x.shape[dim], ctx.world_size)
+            send_sizes = recv_sizes = equal_sizes(x.shape[dim], ctx.world_size)
         elif send_sizes is None or recv_sizes is None:
             raise ValueError("send_sizes and recv_sizes go together: give both or neither")
         else:

@@ -16,13 +16,13 @@ from torch import Tensor
 from symfuse.comms.arguments import Output, check_tensor, dense, shard_sizes
 from symfuse.fused.moe.combine import check_scale
 from symfuse.fused.moe.combine import combine as combine_at_home
-from symfuse.fused.moe.dispatch import DispatchResult, _wire_format
+from symfuse.fused.moe.dispatch import DispatchResult, wire_format
 from symfuse.fused.moe.dispatch import dispatch as dispatch_at_home
-from symfuse.fused.moe.experts import BYTE_ELEMENTS, Experts
-from symfuse.fused.moe.layer import _check_fit
-from symfuse.fused.moe.mlp import check_experts, run_routed, run_shared
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.layer import check_fit
+from symfuse.fused.moe.mlp import run_routed, run_shared
 from symfuse.fused.moe.routing import DispatchHandle, Shape, checked_shape
-from symfuse.fused.moe.shared import _result_dtype, _row_scales
+from symfuse.fused.moe.shared import check_shared
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS, check_rows
 from symfuse.hosts import stages
@@ -73,7 +73,7 @@ def _agree_on_dispatch(
         max_tokens=max_tokens,
         hidden=hidden,
         dtype=x.dtype,
-        quant=quant and _wire_format(quant, call.fabric.arch),
+        quant=quant and wire_format(quant, call.fabric.arch),
         **more,
     )
     return shape
@@ -219,9 +219,9 @@ def moe(
 ) -> Tensor:
     with SpanningCall(ctx, "moe") as call:
         check_rows("x", x, ctx.device)
-        _check_fit("experts", experts, x)
+        check_fit("experts", experts, x)
         if shared is not None:
-            _check_fit("shared", shared, x)
+            check_fit("shared", shared, x)
         scale, batch = check_scale("routed_scale", routed_scale), (x, topk_ids, topk_weights)
         total, has_shared = ctx.world_size * experts.count, shared is not None
         shape = _agree_on_dispatch(
@@ -250,12 +250,7 @@ def shared_expert(
     gather: bool = False,
 ) -> Tensor:
     with SpanningCall(ctx, "shared_expert") as call:
-        check_tensor("x", x, ctx.device, dtypes=(*FLOATS, *BYTE_ELEMENTS))
-        dtype = _result_dtype(x, experts, out)
-        check_experts("experts", experts, ctx.device, dtype)
-        if x.dim() != 2 or x.shape[1] != experts.hidden:
-            raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {experts.hidden}]")
-        scales = _row_scales(x, x_scales)
+        dtype, scales = check_shared(x, experts, x_scales, out, ctx.device)
         result = Output("out", out, x.shape, dtype, x.device)
         if gather:
             kind = experts.count, experts.intermediate, experts.activation, experts.dtype

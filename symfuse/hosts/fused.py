@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from symfuse.comms.arguments import check_tensor, dense, gather_sizes, shard_sizes
-from symfuse.fused.all_reduce_quant import _CUT
+from symfuse.fused.all_reduce_quant import CUT
 from symfuse.fused.norm import NormCall, NormResult
 from symfuse.fused.outputs import OutLike, Planes, describe, resolve_quant
 from symfuse.fused.quant.formats import Format, Quant, QuantLike, as_quant
@@ -193,7 +193,7 @@ def all_reduce_quantised(
     call.agree(shape=(*x.shape,), dtype=x.dtype, op=op, quant=describe(form, given))
 
     quant, hidden = _row_major(quant), max(x.shape[-1], 1) if x.dim() else 1
-    width = hidden if hidden <= MAX_HIDDEN else _CUT
+    width = hidden if hidden <= MAX_HIDDEN else CUT
     x = x.detach().view(-1, hidden)
     if hidden % width:
         x = torch.nn.functional.pad(x, (0, -hidden % width))

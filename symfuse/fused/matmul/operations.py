@@ -1,23 +1,19 @@
-"""The two operations: their arguments, and their gradients. Each is the other's backward."""
+"""The two operations and their gradients. Each is the other's backward."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from symfuse.comms.arguments import Output, gather_sizes, overlap, shard_sizes, split_sizes
-from symfuse.comms.plan import Parts
 from symfuse.comms.reduce_scatter import reduce_scatter
+from symfuse.fused.matmul.arguments import Factors, GatherCall, NormOptions, ScatterCall
 from symfuse.fused.matmul.choice import choose_algorithm
 from symfuse.fused.matmul.gather import GATHERS
-from symfuse.fused.matmul.product import Product, as_matrix, check_product, planes_of
+from symfuse.fused.matmul.product import as_matrix
 from symfuse.fused.matmul.scatter import SCATTERS
-from symfuse.fused.norm import NormCall
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import check_rows
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.spanning import may_span
 
@@ -46,33 +42,14 @@ def all_gather_matmul(
         return_gathered: return `(result, gathered x)`. For fp8 the latter is `(values, scales)`.
         algorithm: "overlapped" or "sequential".
     """
+    factors = Factors(x, x_scales, weight, weight_scale, bias, out_dtype)
     with start_call(ctx, "all_gather_matmul") as call:
-        fabric = call.fabric
-        product, dtype = check_product(fabric, x, x_scales, weight, weight_scale, bias, out_dtype)
-        tracked = _is_tracked(x, weight, bias, out=out, x_scales=x_scales)
-        sizes = gather_sizes(call, sizes, len(x))
-        leading, shards = (sum(sizes), *x.shape[1:-1]), _row_shards(x, sizes)
-        algorithm = choose_algorithm(fabric, algorithm, shards)
-        result = _output(out, (*leading, len(weight)), dtype, product)
-        own = planes_of(product.x)
-        gathered = [plane.new_empty(*leading, plane.shape[1]) for plane in own]
-        agreed: dict[str, object] = {
-            "shapes": tuple(tuple(plane.shape) for plane in gathered),
-            "dtype": x.dtype,
-            "sizes": sizes,
-            "matmul": algorithm,
-        }
-        rows = product.x._replace(data=as_matrix(gathered[0]), scales=as_matrix(gathered[-1]))
-        product = product._replace(x=rows)
-        GATHERS[algorithm](call, own, product, as_matrix(result.buffer), shards, agreed)
-        call.record(algorithm, gathered[0].nbytes)
-
-    y = result.deliver()
-    if tracked:
-        y, gathered[0] = _Gathered.apply(x, weight, bias, _Forward((y, *gathered), ctx, sizes))
-    if not return_gathered:
-        return y
-    return y, gathered[0] if x_scales is None else tuple(gathered)
+        job = GatherCall(call, factors, sizes, out)
+        algorithm = choose_algorithm(call.fabric, algorithm, job.shards)
+        agreed, result = {**job.agreed, "matmul": algorithm}, as_matrix(job.result.buffer)
+        GATHERS[algorithm](call, job.own, job.product, result, job.shards, agreed)
+        call.record(algorithm, job.gathered[0].nbytes)
+    return deliver_gathered(job, ctx, return_gathered)
 
 
 @may_span
@@ -106,83 +83,35 @@ def matmul_reduce_scatter(
             return a `NormResult`. The arguments after it are `reduce_scatter_rmsnorm`'s.
         algorithm: "overlapped" or "sequential".
     """
+    factors = Factors(x, x_scales, weight, weight_scale, bias, out_dtype)
+    norm = NormOptions(norm_weight, residual, eps, quant, residual_out, weight_offset, keep_normed)
     with start_call(ctx, "matmul_reduce_scatter") as call:
-        fabric, world = call.fabric, ctx.world_size
-        product, dtype = check_product(fabric, x, x_scales, weight, weight_scale, bias, out_dtype)
-        tracked = _is_tracked(
-            x, weight, bias, out=out, x_scales=x_scales, norm_weight=norm_weight, residual=residual
-        )
-        sizes = shard_sizes(len(x), world) if sizes is None else sizes
-        sizes = split_sizes("sizes", sizes, len(x), world)
-        shape, shards = (sizes[ctx.rank], *x.shape[1:-1], len(weight)), _row_shards(x, sizes)
-        algorithm = choose_algorithm(fabric, algorithm, shards)
-
-        norm = None
-        if norm_weight is None:
-            unused = (residual, quant, residual_out, weight_offset or None, keep_normed or None)
-            if any(option is not None for option in unused):
-                raise ValueError("residual, quant and the norm's other options need a norm_weight")
-            result = _output(out, shape, dtype, product)
-        else:
-            result = _output(None, shape, dtype, product)
-            check_rows("the product", result.buffer, ctx.device)
-            norm = NormCall(
-                call,
-                result.buffer,
-                norm_weight,
-                residual=residual,
-                residual_out=residual_out,
-                residual_shape=shape,
-                out=out,
-                out_leading=shape[:-1],
-                eps=eps,
-                weight_offset=weight_offset,
-                quant=quant,
-                keep_normed=keep_normed,
-            )
-        agreed: dict[str, object] = {
-            **(norm.agreed if norm else {}),
-            "shape": (len(x), *shape[1:]),
-            "dtype": (x.dtype, dtype),
-            "sizes": sizes,
-            "bias": bias is not None,
-            "matmul": algorithm,
-        }
-        if ctx.rank:  # The bias counts once.
-            product = product._replace(bias=None)
-        SCATTERS[algorithm](call, product, as_matrix(result.buffer), shards, agreed)
-        call.record(algorithm, len(product.x.data) * len(weight) * dtype.itemsize)
-        if norm:
-            norm.launch_on(result.buffer, fabric.arch)
-            return norm.deliver()
-
-    y = result.deliver()
-    return _Scattered.apply(x, weight, bias, _Forward((y,), ctx, sizes)) if tracked else y
+        job = ScatterCall(call, ctx, factors, sizes, out, norm)
+        algorithm = choose_algorithm(call.fabric, algorithm, job.shards)
+        agreed, result = {**job.agreed, "matmul": algorithm}, as_matrix(job.result.buffer)
+        SCATTERS[algorithm](call, job.product, result, job.shards, agreed)
+        call.record(algorithm, job.nbytes)
+        if job.norm:
+            job.norm.launch_on(job.result.buffer, call.fabric.arch)
+            return job.norm.deliver()
+    return deliver_scattered(job, ctx)
 
 
-def _row_shards(x: Tensor, sizes: Sequence[int]) -> Parts:
-    return Parts.adjacent([size * math.prod(x.shape[1:-1]) for size in sizes])
+def deliver_gathered(job: GatherCall, ctx: Context, return_gathered: bool) -> Any:
+    given, y, gathered = job.given, job.result.deliver(), job.gathered
+    if job.tracked:
+        done = _Forward((y, *gathered), ctx, job.sizes)
+        y, gathered[0] = _Gathered.apply(given.x, given.weight, given.bias, done)
+    if not return_gathered:
+        return y
+    return y, gathered[0] if given.x_scales is None else tuple(gathered)
 
 
-def _output(out: Any, shape: Sequence[int], dtype: torch.dtype, product: Product) -> Output:
-    result = Output("out", out, shape, dtype, product.x.data.device)
-    if out is not None and any(overlap(result.buffer, read) for read in product.tensors()):
-        raise ValueError("out shares memory with an input, which the product still has to read")
-    return result
-
-
-def _is_tracked(*inputs: Tensor | None, **obstacles: object) -> bool:
-    """Whether autograd follows this call. It is refused rather than left to lose a gradient."""
-    tensors = (tensor for tensor in (*inputs, *obstacles.values()) if isinstance(tensor, Tensor))
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        return False
-    for name, value in obstacles.items():
-        if value is not None:
-            raise ValueError(
-                f"an input requires a gradient, but a call with {name} has none: "
-                "leave it out, or use torch.no_grad()"
-            )
-    return True
+def deliver_scattered(job: ScatterCall, ctx: Context) -> Tensor:
+    given, y = job.given, job.result.deliver()
+    if not job.tracked:
+        return y
+    return _Scattered.apply(given.x, given.weight, given.bias, _Forward((y,), ctx, job.sizes))
 
 
 class _Forward(NamedTuple):

@@ -289,7 +289,7 @@ class Dispatch:
         shape = checked_shape(ctx.world_size, num_experts, ids.shape[1], max_tokens)
         if count > max_tokens:
             raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
-        form = None if quant is None else _wire_format(quant, call.fabric.arch)
+        form = None if quant is None else wire_format(quant, call.fabric.arch)
 
         def ints(*size: int) -> torch.Tensor:
             return torch.empty(size, dtype=torch.int32, device=ctx.device)
@@ -358,7 +358,7 @@ class Dispatch:
         return DispatchResult(tokens, scales, self._counts, self._handle)
 
 
-def _wire_format(quant: QuantLike, arch: Arch) -> Format:
+def wire_format(quant: QuantLike, arch: Arch) -> Format:
     quant = as_quant(quant)
     if quant.name not in ("fp8_per_token", "fp8_per_group"):
         raise ValueError(f"tokens travel as fp8_per_token or fp8_per_group, not as {quant.name}")

@@ -14,7 +14,7 @@ from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.spanning import may_span
 
 
-def _check_fit(name: str, experts: Experts, x: torch.Tensor) -> None:
+def check_fit(name: str, experts: Experts, x: torch.Tensor) -> None:
     check_experts(name, experts, x.device, x.dtype)
     if experts.hidden != x.shape[-1]:
         raise ValueError(f"{name} takes rows of {experts.hidden}, but x has shape {list(x.shape)}")
@@ -43,9 +43,9 @@ def moe(
     """
     with start_call(ctx, "moe") as call:
         check_rows("x", x, ctx.device)
-        _check_fit("experts", experts, x)
+        check_fit("experts", experts, x)
         if shared is not None:
-            _check_fit("shared", shared, x)
+            check_fit("shared", shared, x)
         scale, total = check_scale("routed_scale", routed_scale), ctx.world_size * experts.count
         sending = Dispatch(call, ctx, x, topk_ids, topk_weights, total, max_tokens, quant)
         out = torch.empty(x.shape, dtype=x.dtype, device=x.device)

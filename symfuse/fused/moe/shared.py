@@ -103,7 +103,7 @@ def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tenso
     )
 
 
-def _row_scales(x: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor | None:
+def row_scales(x: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor | None:
     """Checked scales, with a row for each row of `x`."""
     if x.dtype in FLOATS:
         if scales is not None:
@@ -133,6 +133,22 @@ def _result_dtype(x: torch.Tensor, experts: object, out: torch.Tensor | None) ->
     return torch.bfloat16
 
 
+def check_shared(
+    x: torch.Tensor,
+    experts: Experts,
+    x_scales: torch.Tensor | None,
+    out: torch.Tensor | None,
+    device: torch.device,
+) -> tuple[torch.dtype, torch.Tensor | None]:
+    """The result's dtype, and the scales of `x`."""
+    check_tensor("x", x, device, dtypes=(*FLOATS, *BYTE_ELEMENTS))
+    dtype = _result_dtype(x, experts, out)
+    check_experts("experts", experts, device, dtype)
+    if x.dim() != 2 or x.shape[1] != experts.hidden:
+        raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {experts.hidden}]")
+    return dtype, row_scales(x, x_scales)
+
+
 @may_span
 def shared_expert(
     x: torch.Tensor,
@@ -150,12 +166,7 @@ def shared_expert(
     `x_scales` are for an `x` that is already e4m3 or int8, as the fused norm leaves it.
     """
     with start_call(ctx, "shared_expert") as call:
-        check_tensor("x", x, ctx.device, dtypes=(*FLOATS, *BYTE_ELEMENTS))
-        dtype = _result_dtype(x, experts, out)
-        check_experts("experts", experts, ctx.device, dtype)
-        if x.dim() != 2 or x.shape[1] != experts.hidden:
-            raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {experts.hidden}]")
-        scales = _row_scales(x, x_scales)
+        dtype, scales = check_shared(x, experts, x_scales, out, ctx.device)
         result = Output("out", out, x.shape, dtype, x.device)
         if out is None:
             result.buffer.zero_()

@@ -10,7 +10,7 @@ from torch import Tensor
 from symfuse.comms.arguments import check_tensor, dense
 from symfuse.fused.moe.experts import BLOCK, BYTE_ELEMENTS, Experts
 from symfuse.fused.moe.mlp import check_experts, run_shared
-from symfuse.fused.moe.shared import _row_scales
+from symfuse.fused.moe.shared import row_scales
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.sizes import ceil_div, shard_range
 
@@ -138,7 +138,7 @@ def fused_moe_dp_share_expert(
     check_tensor("moe_buf", out, x.device, dtypes=[dtype], shape=x.shape)
 
     own = slice(*shard_range(len(x), dp_size, dp_rank))
-    scales, rows = _row_scales(x, x_scales), dense(out[own])
+    scales, rows = row_scales(x, x_scales), dense(out[own])
     run_shared(
         x[own], experts, rows, x_scales=scales if scales is None else scales[own], accumulate=True
     )

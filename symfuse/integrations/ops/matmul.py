@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symfuse.fused.matmul.operations import _is_tracked, all_gather_matmul, matmul_reduce_scatter
+from symfuse.fused.matmul.arguments import is_tracked
+from symfuse.fused.matmul.operations import all_gather_matmul, matmul_reduce_scatter
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS
@@ -118,7 +119,7 @@ def _trace_all_gather_matmul(
     return_gathered: bool = False,
     algorithm: str | None = None,
 ) -> Any:
-    _is_tracked(x, weight, bias, out=out, x_scales=x_scales)  # It refuses to lose a gradient.
+    is_tracked(x, weight, bias, out=out, x_scales=x_scales)  # It refuses to lose a gradient.
     options = x_scales, weight_scale, out_dtype, algorithm
     y, *gathered = ops.all_gather_matmul(x, weight, bias, ctx.name, sizes, *options)
     if not return_gathered:
@@ -209,7 +210,7 @@ def _trace_matmul_reduce_scatter(
     keep_normed: bool = False,
     algorithm: str | None = None,
 ) -> Any:
-    _is_tracked(
+    is_tracked(
         x, weight, bias, out=out, x_scales=x_scales, norm_weight=norm_weight, residual=residual
     )
     if norm_weight is None and residual_out is not None:
