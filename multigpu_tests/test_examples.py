@@ -55,6 +55,13 @@ def test_late_peer(example):
     assert re.search(r"sequential.*rank 0 0%\n.*overlapped.*rank 0 50%", output, re.DOTALL)
 
 
+@pytest.mark.slow
+def test_footprint(example):
+    status, output = example("footprint.py", 2, "--rows", "4")
+    assert status == 0
+    assert re.search(r"first call [\d.]+ s\n4 rows: \d+ us.* temporaries 0 MiB", output)
+
+
 @pytest.mark.parametrize("page", STANDALONE)
 def test_the_program_in_the_docs(example, tmp_path, page):
     script = tmp_path / "program.py"

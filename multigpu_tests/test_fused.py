@@ -226,6 +226,13 @@ def test_strided_weight_and_residual(ctx):
 
 
 @pytest.mark.ranks(2)
+def test_two_ranks_take_many_heap_rows_in_pairs(new_context):
+    ctx = new_context(programs=1)
+    xs = per_rank(ctx, (9, 7168))  # a rank's last pair is half empty
+    check_norm(ctx, "gather", xs, fmt=PER_TOKEN, algorithm="direct")
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("norm", ["gather", "all_reduce"])
 def test_a_rows_bits_do_not_depend_on_its_batch(ctx, norm):
     xs = per_rank(ctx, (150, HIDDEN), torch.float32)  # in fp32, no rounding hides a change of order

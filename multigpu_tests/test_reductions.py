@@ -79,11 +79,14 @@ def test_all_reduce_in_place(ctx, algorithm):
 
 
 @pytest.mark.ranks(2)
-def test_all_reduce_in_place_over_many_rounds(new_context):
+@pytest.mark.parametrize(("algorithm", "rows"), [(None, 601), ("packets", 65), ("relayed", 129)])
+def test_all_reduce_in_place_over_many_rounds(new_context, algorithm, rows):
     ctx = new_context(heap_size="1MiB", programs=2)
-    xs = per_rank(ctx, (601, HIDDEN))
-    x = mine(ctx, xs)
-    assert_same_bits(symfuse.all_reduce(x, ctx, out=x), reference.reduce(xs))
+    for seed in range(2 if algorithm else 1):  # the second repeats the first one's launches
+        xs = per_rank(ctx, (rows, HIDDEN), seed=seed)
+        x = mine(ctx, xs)
+        result = symfuse.all_reduce(x, ctx, out=x, algorithm=algorithm)
+        assert_same_bits(result, reference.reduce(xs))
 
 
 @pytest.mark.ranks(2)

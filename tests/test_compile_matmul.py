@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import symfuse
+from symfuse.comms.plan import Parts
+from symfuse.fused.matmul.choice import choose_algorithm
 from symfuse.runtime.arch import ARCHITECTURES
 from tests.offline import offline_context
 from tests.test_compile_experts import MATRIX_UNITS
@@ -71,3 +73,19 @@ def test_fp8_must_be_the_architectures_own():
     x = torch.empty(1, 16, dtype=torch.float8_e4m3fn)
     with offline_context("sm_80", 1) as (ctx, _), pytest.raises(symfuse.UnsupportedDeviceError):
         symfuse.all_gather_matmul(x, x, ctx, x_scales=torch.ones(1), weight_scale=torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("arch", "world", "rows", "chosen"),
+    [
+        ("sm_90", 8, 1024, ["overlapped", "sequential"]),
+        ("sm_90", 8, 1016, ["sequential", "sequential"]),
+        ("sm_90", 4, 8192, ["sequential", "sequential"]),
+        ("sm_89", 2, 1024, ["overlapped", "overlapped"]),
+    ],
+)
+def test_separate_gpus_overlap_where_the_links_take_long_enough(arch, world, rows, chosen):
+    shards = Parts.adjacent([rows // world] * world)
+    with offline_context(arch, world) as (ctx, _):
+        fabric = ctx._open_calls().fabric
+        assert [choose_algorithm(fabric, None, shards, gather=g) for g in (True, False)] == chosen

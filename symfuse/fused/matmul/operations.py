@@ -45,7 +45,7 @@ def all_gather_matmul(
     factors = Factors(x, x_scales, weight, weight_scale, bias, out_dtype)
     with start_call(ctx, "all_gather_matmul") as call:
         job = GatherCall(call, factors, sizes, out)
-        algorithm = choose_algorithm(call.fabric, algorithm, job.shards)
+        algorithm = choose_algorithm(call.fabric, algorithm, job.shards, gather=True)
         agreed, result = {**job.agreed, "matmul": algorithm}, as_matrix(job.result.buffer)
         GATHERS[algorithm](call, job.own, job.product, result, job.shards, agreed)
         call.record(algorithm, job.gathered[0].nbytes)
@@ -87,7 +87,7 @@ def matmul_reduce_scatter(
     norm = NormOptions(norm_weight, residual, eps, quant, residual_out, weight_offset, keep_normed)
     with start_call(ctx, "matmul_reduce_scatter") as call:
         job = ScatterCall(call, ctx, factors, sizes, out, norm)
-        algorithm = choose_algorithm(call.fabric, algorithm, job.shards)
+        algorithm = choose_algorithm(call.fabric, algorithm, job.shards, gather=False)
         agreed, result = {**job.agreed, "matmul": algorithm}, as_matrix(job.result.buffer)
         SCATTERS[algorithm](call, job.product, result, job.shards, agreed)
         call.record(algorithm, job.nbytes)
