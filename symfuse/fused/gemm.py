@@ -17,14 +17,12 @@ from symfuse.fused.quant.formats import Format
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.device.floats import narrow, widen
-from symfuse.runtime.device.target import prefetch
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 FULL_GRID = 104
 """Programs that keep most of a large GPU busy."""
 
 _BAND = tl.constexpr(8)
-_AHEAD_BYTES = tl.constexpr(64 << 10)
 
 
 @dataclass(frozen=True)
@@ -172,15 +170,6 @@ def matrix_of(stack: Operand, index: tl.tensor) -> Operand:
         stack.stride,
         storage,
     )
-
-
-@triton.jit
-def fetch_ahead(x: Operand, lines: Lines) -> None:
-    """Ask for the start of each line, so that memory is busy while the kernel before this ends."""
-    BITS: tl.constexpr = x.data.dtype.element_ty.primitive_bitwidth
-    LINE: tl.constexpr = x.storage.width // x.storage.packed * BITS // 8
-    starts = x.data.to(tl.int64) + lines.at.to(tl.int64) * LINE
-    prefetch(starts, min(_AHEAD_BYTES // lines.at.shape[0], LINE), lines.live)
 
 
 @triton.jit

@@ -16,17 +16,16 @@ from symfuse.fused.gemm import (
     Operand,
     add_product,
     choose_blocks,
-    fetch_ahead,
     lines_from,
     matrix_of,
     store_tile,
     zero_tile,
 )
 from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.groups import Groups, Place, Work, begin_work, launch_groups, place_of
+from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
 from symfuse.fused.moe.inputs import as_operand, input_of
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.arch import Arch, arch_of
+from symfuse.runtime.arch import arch_of
 from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
@@ -46,24 +45,6 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return x * share
 
 
-@triton.constexpr_function
-def _starts_early(work_counts: tl.dtype, arch: Arch) -> bool:
-    """Whether a program runs, and knows its weights, before the kernel ahead of it has ended."""
-    return arch.dependent_launch and not work_counts.is_ptr()
-
-
-@triton.jit
-def _up_columns(
-    place: Place, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCKS: tl.constexpr
-) -> Lines:
-    if GATED:  # A channel's gate and value are neighbours, and so end up in one thread.
-        column = tl.arange(0, BLOCKS.columns)
-        channel = place.column_tile * (BLOCKS.columns // 2) + column // 2
-        return Lines(channel + column % 2 * WIDTH, channel < WIDTH)
-    else:
-        return lines_from(place.column_tile * BLOCKS.columns, WIDTH, BLOCKS.columns)
-
-
 @triton.jit
 def _up_kernel(
     work: Work,
@@ -77,16 +58,17 @@ def _up_kernel(
 ) -> None:
     CHANNELS: tl.constexpr = BLOCKS.columns // 2 if GATED else BLOCKS.columns
     ROWS: tl.constexpr = BLOCKS.rows
-    if _starts_early(work.counts.dtype, work.grid.arch):
-        own = place_of(work, tl.program_id(0))
-        fetch_ahead(matrix_of(w1, own.group), _up_columns(own, WIDTH, GATED, BLOCKS))
     for index in tl.range(
         tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
     ):
         place = place_of(work, index)
         rows = lines_from(place.row, place.count, ROWS)
         channels = lines_from(place.column_tile * CHANNELS, WIDTH, CHANNELS)
-        columns = _up_columns(place, WIDTH, GATED, BLOCKS)
+        columns = channels
+        if GATED:  # A channel's gate and value are neighbours, and so end up in one thread.
+            column = tl.arange(0, 2 * CHANNELS)
+            channel = place.column_tile * CHANNELS + column // 2
+            columns = Lines(channel + column % 2 * WIDTH, channel < WIDTH)
         a, b = matrix_of(x, place.group), matrix_of(w1, place.group)
         tile = add_product(zero_tile(BLOCKS), a, rows, b, columns, BLOCKS, work.grid.arch)
         if GATED:
@@ -128,10 +110,6 @@ def _down_kernel(
     ADD: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    if _starts_early(work.counts.dtype, work.grid.arch):
-        own = place_of(work, tl.program_id(0))
-        lines = lines_from(own.column_tile * BLOCKS.columns, WIDTH, BLOCKS.columns)
-        fetch_ahead(matrix_of(w2, own.group * SUMMED), lines)
     for index in tl.range(
         tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
     ):

@@ -45,23 +45,6 @@ def admit_next_kernel(ARCH: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(addresses: tl.tensor, BYTES: tl.constexpr, mask: tl.tensor) -> None:
-    """Start to bring runs of bytes into the L2, on a GPU with dependent launch.
-
-    It changes no value that anyone reads, so it may come before `await_stream`.
-    """
-    if BYTES >= 16:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=r,l,r,r",
-            [addresses & -16, tl.full((), BYTES // 16 * 16, tl.int32), mask.to(tl.int32)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
-
-
-@triton.jit
 def drain_stores(ARCH: tl.constexpr) -> None:
     """On AMD a release waits for its own wave's stores only, so each wave waits for its own."""
     if ARCH.backend == "hip":
