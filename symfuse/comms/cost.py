@@ -11,14 +11,14 @@ from symfuse.runtime.sizes import ceil_div
 
 # Fitted to 2, 4 and 8 ranks on one H100. These four grow with the ranks that share the GPU.
 _LAUNCH_US = 0.5
-_TRIP_US = 0.3
+_TRIP_US = 0.05
 _FENCE_US = 0.3
-_COPY_US = 0.35
-_FLUSH_US = 0.9  # A fence costs this too.
-_LINK_US = 0.7  # And a trip over a link this: an estimate.
-_MEMORY_GBPS = 1500.0  # Of a copy, counting each byte once.
+_COPY_US = 0.15
+_FLUSH_US = 0.5  # A fence costs this too.
+_LINK_US = 1.0  # And a trip or a fence over a link this: an estimate.
+_MEMORY_GBPS = 2000.0  # Of a copy that is partly in the L2, counting each byte once.
 _PROGRAM_GBPS = 60.0
-_STAGING_GBPS = 3000.0  # The workspace is mostly in the L2.
+_STAGING_GBPS = 2500.0  # The workspace is mostly in the L2.
 
 
 class Cost(NamedTuple):
@@ -44,7 +44,7 @@ class Cost(NamedTuple):
         return (
             self.launches * sharing * _LAUNCH_US
             + self.trips * (sharing * _TRIP_US + linked * _LINK_US)
-            + self.fences * (sharing * _FENCE_US + _FLUSH_US)
+            + self.fences * (sharing * _FENCE_US + _FLUSH_US + linked * _LINK_US)
             + self.copies * sharing * _COPY_US
             + max(moving_ns, self.serial_bytes / _PROGRAM_GBPS) / 1e3
         )

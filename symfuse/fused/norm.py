@@ -19,7 +19,7 @@ from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.floats import narrow, widen
 
-_EARLY_WEIGHT = tl.constexpr(4096)  # Elements.
+_EARLY_WEIGHT = tl.constexpr(4096)  # The longest that is loaded before the sum.
 
 
 @dataclass(frozen=True, slots=True)

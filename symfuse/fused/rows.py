@@ -18,7 +18,9 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 MAX_HIDDEN = 32768
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TILE = 8192  # Elements. Short rows go several to a tile, to keep enough loads in flight.
-_MAIL_BYTES = 64 << 10  # For a peer in a round: more falls out of the L2, less costs barriers.
+# Up to four ranks' mail stays in the L2 with rounds of this many bytes a peer. Smaller rounds cost
+# more in barriers than they gain, so more ranks fill their mailboxes instead.
+_MAIL_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def plan_rows(call: Call, longest: int, rows: Rows, mailed_bytes: int) -> RowPla
     """Divide shards of up to `longest` rows, each of which takes `mailed_bytes` of a mailbox."""
     lanes = call.lanes_for(mailed_bytes)
     programs = call.fabric.programs // lanes
-    room = min(call.fabric.slot_bytes, _MAIL_BYTES)
+    room = call.fabric.slot_bytes
+    room = min(room, _MAIL_BYTES) if call.fabric.world_size <= 4 else room
     most = max(room // mailed_bytes, 1) if mailed_bytes else rows.per_tile
     step = rows.per_tile if most >= rows.per_tile else 1
     schedule = balanced(longest, programs, least=1, most=most // step * step, step=step)
