@@ -17,7 +17,7 @@ _COPY_US = 0.15
 _FLUSH_US = 0.5  # A fence costs this too.
 _LINK_US = 1.0  # And a trip or a fence over a link this: an estimate.
 _MEMORY_GBPS = 2000.0  # Of a copy that is partly in the L2, counting each byte once.
-_PROGRAM_GBPS = 60.0
+_PROGRAM_GBPS = 65.0
 _STAGING_GBPS = 2500.0  # The workspace is mostly in the L2.
 
 

@@ -136,10 +136,7 @@ def _costs(
         costs["packets"] = "it does not gather the unquantised rows too"
     elif split:
         packets = packets_cost(fabric, 0, (scattered + gathered) / (1 + gather), shots=1 + gather)
-        costs["packets"] = packets._replace(
-            copies=packets.copies + 2,  # Siblings take as long to share their two numbers.
-            serial_bytes=2 * through_owner / split.parts,
-        )
+        costs["packets"] = packets._replace(serial_bytes=2 * through_owner / split.parts)
     return costs
 
 
