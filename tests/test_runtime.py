@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import symfuse
 from symfuse.comms.plan import balanced
 from symfuse.runtime import arch
 from symfuse.runtime.heap import Heap, heap_size_for, workspace_size
+from symfuse.runtime.memory import gpu
 from symfuse.runtime.memory.cpu import HostRegion
 from symfuse.runtime.sizes import parse_size
 from symfuse.runtime.streams import outside_capture
@@ -101,3 +103,11 @@ def test_releases_wait_for_the_end_of_a_capture(monkeypatch):
     monkeypatch.undo()
     outside_capture(lambda: released.append("second"))
     assert released == ["first", "second"]
+
+
+def test_gpu_memory_is_allocated_in_whole_large_pages():
+    driver = mock.Mock()
+    with mock.patch.multiple(gpu, torch=mock.MagicMock(), weakref=mock.Mock()):
+        for nbytes in (1, 2 << 20, (2 << 20) + 1):
+            gpu.GpuRegion(None, driver, nbytes, signals=False)
+    assert [call.args[0] for call in driver.malloc.call_args_list] == [2 << 20, 2 << 20, 4 << 20]

@@ -8,7 +8,12 @@ from typing import Protocol
 
 import torch
 
+from symfuse.runtime.sizes import round_up
 from symfuse.runtime.streams import outside_capture
+
+# Peers reach an allocation of any other size up to 1.8 times more slowly, by all signs through
+# small pages that overflow the TLB.
+_PAGE_BYTES = 2 << 20
 
 
 class Driver(Protocol):
@@ -37,7 +42,7 @@ class GpuRegion:
         self._device = device
         outside_capture()
         with torch.cuda.device(device):
-            self.address = driver.malloc(nbytes, uncached=signals)
+            self.address = driver.malloc(round_up(nbytes, _PAGE_BYTES), uncached=signals)
             free = partial(_release, device, driver.free, self.address)
             # At exit the driver reclaims everything, and may already be gone.
             weakref.finalize(self, outside_capture, free).atexit = False
