@@ -106,7 +106,7 @@ def test_releases_wait_for_the_end_of_a_capture(monkeypatch):
 
 
 def test_gpu_memory_is_allocated_in_whole_large_pages():
-    driver = mock.Mock()
+    driver = mock.Mock(**{"malloc.return_value": 0})
     with mock.patch.multiple(gpu, torch=mock.MagicMock(), weakref=mock.Mock()):
         for nbytes in (1, 2 << 20, (2 << 20) + 1):
             gpu.GpuRegion(None, driver, nbytes, signals=False)
