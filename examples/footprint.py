@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import symfuse
 
-HIDDEN, REPEATS, MIB = 7168, 3, 1 << 20
+HIDDEN, REPEATS, MIB = 7168, 15, 1 << 20
 
 
 def slowest(seconds: float) -> float:

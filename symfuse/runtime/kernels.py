@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -150,8 +151,10 @@ def build(
     if arch.backend == "cuda":
         # Left to itself, ptxas spills to make room for more programs than a grid ever has.
         options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.dependent_launch}
-    with compiling(), _compile_lock(f"{source.hash()}{options}"):
-        return triton.compile(source, GPUTarget(arch.backend, chip, arch.warp_size), options)
+    with compiling():
+        triton_key()  # The first takes most of a second, which ranks must not spend in turn.
+        with _compile_lock(f"{source.hash()}{options}"):
+            return triton.compile(source, GPUTarget(arch.backend, chip, arch.warp_size), options)
 
 
 @contextmanager
