@@ -37,8 +37,9 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
         assert kernel.kernel.metadata.shared <= ARCHITECTURES[arch].shared_kib << 10
         assert re.search(r"st\.global\.v4\.b32|store_dwordx4", kernel.assembly)
     (product,) = (kernel for kernel in built if re.search("matmul|multiply", kernel.kernel.name))
-    if arch == "sm_90" and rows >= 64:
-        assert "cp.async.bulk.tensor" in product.assembly
+    if arch == "sm_90" and rows >= 64:  # A descriptor makes the overlapped scatter slower.
+        scatters = operation is symfuse.matmul_reduce_scatter and algorithm == "overlapped"
+        assert ("cp.async.bulk.tensor" in product.assembly) != scatters
     if algorithm == "overlapped":  # Its rows are not adjacent, and so have no descriptor.
         assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", product.assembly)
     units = MATRIX_UNITS[arch] + "|mma.sync" * (rows < 64)
