@@ -79,10 +79,11 @@ def test_fp8_must_be_the_architectures_own():
 @pytest.mark.parametrize(
     ("arch", "world", "rows", "chosen"),
     [
-        ("sm_90", 8, 1024, ["overlapped", "sequential"]),
-        ("sm_90", 8, 1016, ["sequential", "sequential"]),
+        ("sm_90", 8, 4096, ["overlapped", "sequential"]),
+        ("sm_90", 8, 4088, ["sequential", "sequential"]),
         ("sm_90", 4, 8192, ["sequential", "sequential"]),
-        ("sm_89", 2, 1024, ["overlapped", "overlapped"]),
+        ("sm_89", 4, 4096, ["overlapped", "overlapped"]),
+        ("sm_89", 2, 4096, ["sequential", "sequential"]),
     ],
 )
 def test_separate_gpus_overlap_where_the_links_take_long_enough(arch, world, rows, chosen):

@@ -7,12 +7,13 @@ from symfuse.runtime.fabric import Fabric
 
 MATMUL_ALGORITHMS = ("overlapped", "sequential")
 
-# The overlapped kernels multiply more slowly than PyTorch's GEMM: the gather by up to 30%, and the
-# scatter by up to 60%. At Llama-70B's sizes, NVLink takes 16% of a GEMM's time at 4 ranks and 38%
-# at 8. PCIe takes several times as long.
-_OVERLAP_ROWS = 1024
-_GATHER_RANKS = 8
-_SLOW_LINK_GBPS = 100
+# At 8192 rows of Llama-70B on an H100, the overlapped gather takes up to 40% longer than the bare
+# GEMM, and the scatter up to 80%. The gather loses more with fewer rows. By the data sheets,
+# NVLink takes 16% of the GEMM's time at 4 ranks and 38% at 8, and PCIe about three times that.
+_OVERLAP_ROWS = 4096
+_PCIE_RANKS = 4
+_NVLINK_GATHER_RANKS = 8
+_PCIE_GBPS = 100
 
 _LONG_WAIT_ROWS = 256
 
@@ -23,9 +24,12 @@ def choose_algorithm(fabric: Fabric, forced: str | None, shards: Parts, *, gathe
         # Ranks that share a GPU have no link to hide, and a kernel that waits gets only its share.
         separate = fabric.ranks_per_gpu == 1
         even = max(shards.counts) * world <= 1.1 * rows
-        slow = fabric.arch.link_gbps < _SLOW_LINK_GBPS and world > 1
-        pays = rows >= _OVERLAP_ROWS and (slow or (gather and world >= _GATHER_RANKS))
-        return "overlapped" if separate and even and pays else "sequential"
+        if fabric.arch.link_gbps < _PCIE_GBPS:
+            pays = world >= _PCIE_RANKS
+        else:
+            pays = gather and world >= _NVLINK_GATHER_RANKS
+        overlaps = separate and even and pays and rows >= _OVERLAP_ROWS
+        return "overlapped" if overlaps else "sequential"
     if forced not in MATMUL_ALGORITHMS:
         names = " or ".join(map(repr, MATMUL_ALGORITHMS))
         raise ValueError(f"algorithm must be {names}, got {forced!r}")
