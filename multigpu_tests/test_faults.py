@@ -43,6 +43,14 @@ def test_ranks_that_disagree_on_a_shape_get_nan(new_context, name, algorithm):
         assert_poisoned(call.outs)
 
 
+@pytest.mark.ranks(2)
+def test_a_fault_spoils_every_round_of_a_long_message(new_context):
+    ctx = new_context(programs=1)
+    call = Call(ctx, "all_reduce", "packets", rows=20 + ctx.rank)  # three launches
+    assert_faults(ctx, MismatchError, call)
+    assert_poisoned(call.outs)
+
+
 def disagreements(ctx, odd):
     """Calls that differ between the ranks where `odd` is true and the rest."""
     x = torch.ones(6, HIDDEN, dtype=torch.bfloat16, device=ctx.device)

@@ -78,13 +78,15 @@ def launch_rounds(
     least, most = min(shape.step_bytes, 1 << 10) // unit, shape.tile_bytes // unit
     schedule = balanced(longest, programs, least=least, most=most, step=256 // unit)
     programs = schedule.programs(programs)
-    for first in range(0, schedule.longest, programs * schedule.piece):
+    firsts = range(0, schedule.longest, programs * schedule.piece)
+    for first in firsts:
         call.launch(
             kernel,
             programs,
             *(*args, Round(first, schedule.piece)),
             agreed=agreed,
-            results=[result],
+            # A fault is sticky, so the last launch alone need fill the result with NaN.
+            results=[result if first == firsts[-1] else result.new_empty(0)],
             threads=shape.threads,
             TILING=Tiling(width, shape.tile_bytes // itemsize),
             **constants,

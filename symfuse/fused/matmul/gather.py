@@ -184,6 +184,8 @@ def _overlapped(
         *(next_power_of_2(len(out)), out.shape[1], x.storage, weight.storage),
         *(x.data.itemsize, fabric.arch),
         programs=min(fabric.programs, FULL_GRID),
+        # Beside the waits, the largest tile leaves no registers for its scales.
+        area=128 * (128 if weight.storage.form else 256),
     )
     for window, planes in stage(call, own, planes_of(x), shards, blocks.threads):
         call.launch(
