@@ -179,13 +179,14 @@ def _overlapped(
             f"{call.operation} stages rows of {format_size(row_bytes(own))}, which do not fit this "
             f"heap's workspace: use heap_size='{row_bytes(own) // 2**18 + 2}MiB'"
         )
-    # Ranks may differ in their tiles, since only rows pass between them.
+    # Ranks may differ in their tiles, since only rows pass between them. Beside the waits, a wide
+    # tile leaves no registers for scales.
+    side = 128 if len(out) > 64 else 64
     blocks = choose_blocks(
         *(next_power_of_2(len(out)), out.shape[1], x.storage, weight.storage),
         *(x.data.itemsize, fabric.arch),
         programs=min(fabric.programs, FULL_GRID),
-        # Beside the waits, the largest tile leaves no registers for its scales.
-        area=128 * (128 if weight.storage.form else 256),
+        area=side * side if weight.storage.form else 128 * 256,
     )
     for window, planes in stage(call, own, planes_of(x), shards, blocks.threads):
         call.launch(
