@@ -8,12 +8,14 @@ import torch
 import symfuse
 from multigpu_tests import calls, products
 from multigpu_tests.helpers import mine, per_rank, place
+from multigpu_tests.hosts import spanning
 from multigpu_tests.test_dispatch import Traffic
 from multigpu_tests.test_moe import Layer
 from tests import reference
 from tests.experts import normal, random_model
 from tests.formats import as_quant, assert_same_quantized
 from tests.reference import Format
+from tests.reference.hosts import reduce_across
 from tests.tensors import assert_same_bits, random
 
 
@@ -62,6 +64,12 @@ def matmuls(ctx):
     call.check(call())
 
 
+def two_hosts(ctx):
+    with spanning(symfuse.Context, "ab", device=ctx.device, timeout=120, programs=4) as apart:
+        xs = per_rank(apart, (7, 77))
+        assert_same_bits(symfuse.all_reduce(mine(apart, xs), apart), reduce_across(xs, "ab"))
+
+
 def overrun(ctx):
     """A real kernel, on an input that is 16 bytes shorter than it claims. Memcheck must object."""
     call = calls.Call(ctx, "all_reduce", "packets", rows=7)
@@ -69,7 +77,7 @@ def overrun(ctx):
     call()
 
 
-FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, matmuls)
+FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, matmuls, two_hosts)
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
