@@ -90,7 +90,7 @@ def fuse(site: Site, quantisation: Quantisation | None) -> bool:
     keep_normed = bool(ends) and any(graphs.side_uses(norm.output, ends))
     graphs.hoist([*inputs, given], start)
     x = total.x if shape is None else emit(start, aten.reshape.default, total.x, shape)
-    options = norm.eps, offset, keep_normed, quant, *scale, None, False  # Any algorithm, no gather.
+    options = norm.eps, offset, keep_normed, quant, *scale, None
     fused = emit(
         start, ops.all_reduce_rmsnorm.default, x, weight, total.ctx, site.residual, *options
     )

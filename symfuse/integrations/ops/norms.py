@@ -55,7 +55,8 @@ def _define_norm(norm: Callable[..., NormResult], *, scatters: bool) -> None:
     """The two ops have the same arguments. Only one that scatters may be given `gather`."""
 
     def fake(x: Tensor, _: Tensor, ctx: str, *arguments: Any) -> list[Tensor]:
-        keep_normed, quant, _scale, _fixed_scale, _algorithm, gather = arguments[-6:]
+        _residual, _eps, _offset, keep_normed, quant, *_rest = arguments
+        gather = any(arguments[8:])  # PyTorch leaves out an argument that has its default.
         rows = (own_rows(math.prod(x.shape[:-1]), context(ctx)),) if scatters else x.shape[:-1]
         leading = x.shape[:-1] if gather else rows
         return fake_norm(x, leading, (*rows, x.shape[-1]), keep_normed, quant)
@@ -72,7 +73,7 @@ def _define_norm(norm: Callable[..., NormResult], *, scatters: bool) -> None:
         scale: Tensor | None,
         fixed_scale: float | None,
         algorithm: str | None,
-        gather: bool,
+        gather: bool = False,
     ) -> list[Tensor]:
         result = norm(
             x,
@@ -112,7 +113,7 @@ def _trace_all_reduce_rmsnorm(
     algorithm: str | None = None,
 ) -> NormResult:
     inputs = x.detach(), weight.detach(), ctx.name, detached(residual)
-    options = eps, weight_offset, keep_normed, *encode(quant), algorithm, False
+    options = eps, weight_offset, keep_normed, *encode(quant), algorithm
     results = ops.all_reduce_rmsnorm(*inputs, *options)
     return deliver_norm(results, quant, out, residual_out, keep_normed)
 
