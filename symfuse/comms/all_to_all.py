@@ -95,13 +95,26 @@ def _launch_unequal(call: Call, move: Move, agreed: dict[str, object]) -> None:
     )
 
 
-def equal_sizes(total: int, world_size: int) -> tuple[int, ...]:
-    if total % world_size:
-        raise ValueError(
-            f"x has {total} along that dimension, which {world_size} ranks cannot share equally: "
-            "pass send_sizes and recv_sizes"
-        )
-    return (total // world_size,) * world_size
+def exchange_sizes(
+    ctx: Context, total: int, send_sizes: Sequence[int] | None, recv_sizes: Sequence[int] | None
+) -> tuple[Sequence[int], Sequence[int]]:
+    """The checked sizes. Without any, `total` goes in equal parts."""
+    world = ctx.world_size
+    if send_sizes is None and recv_sizes is None:
+        if total % world:
+            raise ValueError(
+                f"x has {total} along that dimension, which {world} ranks cannot share equally: "
+                "pass send_sizes and recv_sizes"
+            )
+        equal = (total // world,) * world
+        return equal, equal
+    if send_sizes is None or recv_sizes is None:
+        raise ValueError("send_sizes and recv_sizes go together: give both or neither")
+    send_sizes = split_sizes("send_sizes", send_sizes, total, world)
+    recv_sizes = check_sizes("recv_sizes", recv_sizes, world)
+    if send_sizes[ctx.rank] != recv_sizes[ctx.rank]:
+        raise ValueError(f"send_sizes[{ctx.rank}] and recv_sizes[{ctx.rank}] must be equal")
+    return send_sizes, recv_sizes
 
 
 @repeatable
@@ -121,19 +134,10 @@ def all_to_all(
     Parts are equal unless every rank gives both `send_sizes` and `recv_sizes`.
     """
     with start_call(ctx, "all_to_all") as call:
-        world = ctx.world_size
         check_tensor("x", x, ctx.device)
         dim = check_dim(x, dim)
         equal = send_sizes is None and recv_sizes is None
-        if equal:
-            send_sizes = recv_sizes = equal_sizes(x.shape[dim], world)
-        elif send_sizes is None or recv_sizes is None:
-            raise ValueError("send_sizes and recv_sizes go together: give both or neither")
-        else:
-            send_sizes = split_sizes("send_sizes", send_sizes, x.shape[dim], world)
-            recv_sizes = check_sizes("recv_sizes", recv_sizes, world)
-            if send_sizes[ctx.rank] != recv_sizes[ctx.rank]:
-                raise ValueError(f"send_sizes[{ctx.rank}] and recv_sizes[{ctx.rank}] must be equal")
+        send_sizes, recv_sizes = exchange_sizes(ctx, x.shape[dim], send_sizes, recv_sizes)
         shape = resized(x.shape, dim, sum(recv_sizes))
         result = Output("out", out, shape, x.dtype, x.device, dim=dim)
         x, received = dense(x, dim), result.buffer

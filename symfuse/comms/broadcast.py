@@ -94,6 +94,12 @@ def _relay(
     )
 
 
+def check_source(src: int, world_size: int) -> int:
+    if not 0 <= (src := operator.index(src)) < world_size:
+        raise ValueError(f"src must be a rank from 0 to {world_size - 1}, got {src}")
+    return src
+
+
 @repeatable
 @may_span
 def broadcast(
@@ -103,8 +109,7 @@ def broadcast(
     with start_call(ctx, "broadcast") as call:
         world, is_source = ctx.world_size, ctx.rank == src
         check_tensor("x", x, ctx.device)
-        if not 0 <= (src := operator.index(src)) < world:
-            raise ValueError(f"src must be a rank from 0 to {world - 1}, got {src}")
+        src = check_source(src, world)
         if is_source:
             data = dense(x)
             out = data.new_empty(0)  # The source keeps its x, even after a fault.

@@ -4,6 +4,8 @@ A rank quantises even the terms and sums that it keeps, so every rank gets the s
 row's bits do not depend on which rank owns it.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -29,7 +31,7 @@ from symfuse.runtime.parameters import Pointer
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 
-CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
+_CUT = 8192  # Rows that are too long for one program are cut into pieces of this length.
 
 
 @triton.jit
@@ -107,6 +109,27 @@ def _launch(
     )
 
 
+def check_quantised(
+    call: Call, x: torch.Tensor, op: str, quant: QuantLike
+) -> tuple[Format, dict[str, Any]]:
+    """The format on the wire, and the terms that ranks must agree on."""
+    check_tensor("x", x, call.fabric.device, dtypes=FLOATS)
+    form, given = resolve_quant(quant, call.fabric.device, call.fabric.arch)
+    if op not in ("sum", "avg"):
+        raise ValueError(f"with quant, op must be 'sum' or 'avg', got {op!r}")
+    if form.element.bits != 8 or form.scaling == "static":
+        raise ValueError(
+            "all_reduce's quant must be fp8_per_token, fp8_per_group, int8_per_token or mxfp8"
+        )
+    return form, {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "quant": describe(form, given)}
+
+
+def row_lengths(x: torch.Tensor) -> tuple[int, int]:
+    """Of `x`'s rows, and of the rows that are quantised."""
+    hidden = max(x.shape[-1], 1) if x.dim() else 1
+    return hidden, hidden if hidden <= MAX_HIDDEN else _CUT
+
+
 @repeatable
 @may_span
 def all_reduce(
@@ -125,22 +148,13 @@ def all_reduce(
     if quant is None:
         return exact.all_reduce(x, ctx, op, out, algorithm)
     with start_call(ctx, "all_reduce") as call:
-        check_tensor("x", x, ctx.device, dtypes=FLOATS)
-        form, given = resolve_quant(quant, ctx.device, call.fabric.arch)
-        if op not in ("sum", "avg"):
-            raise ValueError(f"with quant, op must be 'sum' or 'avg', got {op!r}")
-        if form.element.bits != 8 or form.scaling == "static":
-            raise ValueError(
-                "all_reduce's quant must be fp8_per_token, fp8_per_group, int8_per_token or mxfp8"
-            )
+        form, agreed = check_quantised(call, x, op, quant)
         x = dense(x)
         result = Output("out", out, x.shape, x.dtype, x.device, reads=[x])
         half = x.numel() * (ctx.world_size - 1) / ctx.world_size
         choose(call, algorithm, x.nbytes, {"streamed": two_shot_cost(Route(), half, half)})
-        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "quant": describe(form, given)}
 
-        hidden = max(x.shape[-1], 1) if x.dim() else 1
-        width = hidden if hidden <= MAX_HIDDEN else CUT
+        hidden, width = row_lengths(x)
         if hidden % width == 0:
             _launch(call, x.view(-1, width), result.buffer.view(-1, width), op, form, agreed)
         else:

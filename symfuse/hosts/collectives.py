@@ -1,16 +1,14 @@
 """The plain collectives across hosts."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from symfuse.comms.all_to_all import equal_sizes
+from symfuse.comms.all_to_all import exchange_sizes
 from symfuse.comms.arguments import (
     Output,
     check_dim,
-    check_sizes,
     check_tensor,
     dense,
     gather_sizes,
@@ -21,6 +19,7 @@ from symfuse.comms.arguments import (
 )
 from symfuse.comms.barrier import barrier as barrier_at_home
 from symfuse.comms.broadcast import broadcast as broadcast_at_home
+from symfuse.comms.broadcast import check_source
 from symfuse.comms.reduction import check_reduction
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.hosts import stages
@@ -118,17 +117,9 @@ def all_to_all(
     with SpanningCall(ctx, "all_to_all") as call:
         check_tensor("x", x, ctx.device)
         call.check_algorithm(algorithm)
-        dim, pairs = check_dim(x, dim), None
-        if send_sizes is None and recv_sizes is None:
-            send_sizes = recv_sizes = equal_sizes(x.shape[dim], ctx.world_size)
-        elif send_sizes is None or recv_sizes is None:
-            raise ValueError("send_sizes and recv_sizes go together: give both or neither")
-        else:
-            send_sizes = split_sizes("send_sizes", send_sizes, x.shape[dim], ctx.world_size)
-            recv_sizes = check_sizes("recv_sizes", recv_sizes, ctx.world_size)
-            if send_sizes[ctx.rank] != recv_sizes[ctx.rank]:
-                raise ValueError(f"send_sizes[{ctx.rank}] and recv_sizes[{ctx.rank}] must be equal")
-            pairs = send_sizes, recv_sizes
+        dim, equal = check_dim(x, dim), send_sizes is None and recv_sizes is None
+        send_sizes, recv_sizes = exchange_sizes(ctx, x.shape[dim], send_sizes, recv_sizes)
+        pairs = None if equal else (send_sizes, recv_sizes)
         shape = resized(x.shape, dim, sum(recv_sizes))
         result = Output("out", out, shape, x.dtype, x.device, dim=dim)
         shape = resized(shape, dim, -1) if pairs else shape
@@ -154,8 +145,7 @@ def broadcast(
     with SpanningCall(ctx, "broadcast") as call:
         check_tensor("x", x, ctx.device)
         call.check_algorithm(algorithm)
-        if not 0 <= (src := operator.index(src)) < ctx.world_size:
-            raise ValueError(f"src must be a rank from 0 to {ctx.world_size - 1}, got {src}")
+        src = check_source(src, ctx.world_size)
         is_source, topology = ctx.rank == src, call.topology
         # The source keeps its x, even after a fault.
         result = Output("x", None if is_source else x, x.shape, x.dtype, x.device)

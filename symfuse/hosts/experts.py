@@ -13,18 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symfuse.comms.arguments import Output, check_tensor, dense, shard_sizes
-from symfuse.fused.moe.combine import check_scale
+from symfuse.comms.arguments import Output, dense, shard_sizes
+from symfuse.fused.moe.combine import check_combine, check_scale
 from symfuse.fused.moe.combine import combine as combine_at_home
-from symfuse.fused.moe.dispatch import DispatchResult, wire_format
+from symfuse.fused.moe.dispatch import DispatchResult, check_dispatch
 from symfuse.fused.moe.dispatch import dispatch as dispatch_at_home
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.layer import check_fit
 from symfuse.fused.moe.mlp import run_routed, run_shared
-from symfuse.fused.moe.routing import DispatchHandle, Shape, checked_shape
+from symfuse.fused.moe.routing import DispatchHandle, Shape
 from symfuse.fused.moe.shared import check_shared
 from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import FLOATS, check_rows
+from symfuse.fused.rows import check_rows
 from symfuse.hosts import stages
 from symfuse.hosts.context import SpanningCall, SpanningContext
 from symfuse.hosts.fold import fold
@@ -44,39 +44,6 @@ def routed_at_home(ctx: Context, max_tokens: int) -> tuple[int, int]:
 def dispatched_tokens(ctx: Context, routed: int) -> int:
     """The `max_tokens` of the dispatch whose routes are sized for this many."""
     return routed // routed_at_home(ctx, 1)[0]
-
-
-def _agree_on_dispatch(
-    call: SpanningCall,
-    batch: tuple[Tensor, Tensor, Tensor],
-    num_experts: int,
-    max_tokens: int,
-    quant: QuantLike | None,
-    **more: object,
-) -> Shape:
-    (x, ids, weights), device = batch, call.fabric.device
-    count, hidden = check_rows("x", x, device)
-    check_tensor("topk_ids", ids, device, dtypes=(torch.int32, torch.int64))
-    if x.dim() != 2 or ids.dim() != 2 or len(ids) != count:
-        raise ValueError(
-            "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
-            f"got {list(x.shape)} and {list(ids.shape)}"
-        )
-    check_tensor("topk_weights", weights, device, dtypes=FLOATS, shape=ids.shape)
-    shape = checked_shape(call.fabric.world_size, num_experts, ids.shape[1], max_tokens)
-    if count > max_tokens:
-        raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
-    call.agree(
-        pairs=None,
-        num_experts=num_experts,
-        top_k=shape.top_k,
-        max_tokens=max_tokens,
-        hidden=hidden,
-        dtype=x.dtype,
-        quant=quant and wire_format(quant, call.fabric.arch),
-        **more,
-    )
-    return shape
 
 
 def _ids_at_home(ctx: SpanningContext, ids: Tensor, shape: Shape) -> Tensor:
@@ -158,7 +125,8 @@ def dispatch(
 ) -> DispatchResult:
     with SpanningCall(ctx, "dispatch") as call:
         batch = x, topk_ids, topk_weights
-        shape = _agree_on_dispatch(call, batch, num_experts, max_tokens, quant)
+        shape, _, agreed = check_dispatch(call, *batch, num_experts, max_tokens, quant)
+        call.agree(**agreed)
         tokens, scales, counts, at_home = _send_tokens(call, ctx, batch, shape, max_tokens, quant)
         call.record_two_level(x.numel() * x.itemsize)
         capacity = ctx.world_size * max_tokens
@@ -181,19 +149,11 @@ def combine(
     out: Tensor | None = None,
 ) -> Tensor:
     with SpanningCall(ctx, "combine") as call:
-        if not isinstance(handle, DispatchHandle):
-            raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
-        if handle._ctx is not ctx:
-            raise ValueError("handle is from a dispatch on another context")
-        (_, hidden), max_tokens = check_rows("y", y, ctx.device), handle._max_tokens
-        grouped = handle._shape.experts, ctx.world_size * max_tokens, hidden
-        check_tensor("y", y, ctx.device, shape=grouped)
-        scale, shape = check_scale("scale", scale), (handle._tokens, hidden)
-        if residual is not None:
-            check_tensor("residual", residual, ctx.device, dtypes=(y.dtype,), shape=shape)
+        scale, shape = check_combine(y, handle, ctx, scale, residual)
+        max_tokens = handle._max_tokens
         result = Output("out", out, shape, y.dtype, y.device)
         since = call.number - handle._call_number
-        call.agree(shape=grouped, dtype=y.dtype, scale=scale, calls_since_dispatch=since)
+        call.agree(shape=(*y.shape,), dtype=y.dtype, scale=scale, calls_since_dispatch=since)
 
         most, ranks = routed_at_home(ctx, max_tokens)
         layer = Shape(ranks, handle._shape.experts, handle._shape.top_k)
@@ -224,9 +184,8 @@ def moe(
             check_fit("shared", shared, x)
         scale, batch = check_scale("routed_scale", routed_scale), (x, topk_ids, topk_weights)
         total, has_shared = ctx.world_size * experts.count, shared is not None
-        shape = _agree_on_dispatch(
-            call, batch, total, max_tokens, quant, scale=scale, shared=has_shared
-        )
+        shape, _, agreed = check_dispatch(call, *batch, total, max_tokens, quant)
+        call.agree(**agreed, scale=scale, shared=has_shared)
         out = x.new_empty(x.shape)
         meanwhile = (
             None if shared is None else partial(run_shared, x, shared, out, accumulate=False)

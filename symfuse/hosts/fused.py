@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from symfuse.comms.arguments import check_tensor, dense, gather_sizes, shard_sizes
-from symfuse.fused.all_reduce_quant import CUT
+from symfuse.comms.arguments import dense, gather_sizes, shard_sizes
+from symfuse.fused.all_reduce_quant import check_quantised, row_lengths
 from symfuse.fused.norm import NormCall, NormResult
 from symfuse.fused.outputs import OutLike, Planes, describe, resolve_quant
 from symfuse.fused.quant.formats import Format, Quant, QuantLike, as_quant
 from symfuse.fused.quantize import dequantize, quantize
-from symfuse.fused.rows import FLOATS, MAX_HIDDEN, check_rows, rows_of
+from symfuse.fused.rows import check_rows, rows_of
 from symfuse.hosts import stages
 from symfuse.hosts.context import SpanningCall, SpanningContext
 from symfuse.hosts.fold import fold
@@ -182,18 +182,10 @@ def all_reduce_quantised(
     call: SpanningCall, x: Tensor, op: str, quant: QuantLike, out: Tensor
 ) -> None:
     """Each host's exact sum is quantised for the network, and so is the total."""
-    check_tensor("x", x, None, dtypes=FLOATS)
-    form, given = resolve_quant(quant, x.device, call.fabric.arch)
-    if op not in ("sum", "avg"):
-        raise ValueError(f"with quant, op must be 'sum' or 'avg', got {op!r}")
-    if form.element.bits != 8 or form.scaling == "static":
-        raise ValueError(
-            "all_reduce's quant must be fp8_per_token, fp8_per_group, int8_per_token or mxfp8"
-        )
-    call.agree(shape=(*x.shape,), dtype=x.dtype, op=op, quant=describe(form, given))
+    _, agreed = check_quantised(call, x, op, quant)
+    call.agree(**agreed)
 
-    quant, hidden = _row_major(quant), max(x.shape[-1], 1) if x.dim() else 1
-    width = hidden if hidden <= MAX_HIDDEN else CUT
+    quant, (hidden, width) = _row_major(quant), row_lengths(x)
     x = x.detach().view(-1, hidden)
     if hidden % width:
         x = torch.nn.functional.pad(x, (0, -hidden % width))

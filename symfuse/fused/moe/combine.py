@@ -115,6 +115,27 @@ def check_scale(name: str, scale: float) -> float:
     return float(scale)
 
 
+def check_combine(
+    y: torch.Tensor,
+    handle: DispatchHandle,
+    ctx: Context,
+    scale: float,
+    residual: torch.Tensor | None,
+) -> tuple[float, tuple[int, int]]:
+    """The scale as a float, and the result's shape."""
+    if not isinstance(handle, DispatchHandle):
+        raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
+    if handle._ctx is not ctx:
+        raise ValueError("handle is from a dispatch on another context")
+    _, hidden = check_rows("y", y, ctx.device)
+    grouped = handle._shape.experts, ctx.world_size * handle._max_tokens, hidden
+    check_tensor("y", y, ctx.device, shape=grouped)
+    scale, shape = check_scale("scale", scale), (handle._tokens, hidden)
+    if residual is not None:
+        check_tensor("residual", residual, ctx.device, dtypes=(y.dtype,), shape=shape)
+    return scale, shape
+
+
 def launch_combine(
     call: Call,
     y: torch.Tensor,
@@ -161,17 +182,8 @@ def combine(
     `y` has a row in the place of each row of the dispatched tokens, of any length.
     """
     with start_call(ctx, "combine") as call:
-        if not isinstance(handle, DispatchHandle):
-            raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
-        if handle._ctx is not ctx:
-            raise ValueError("handle is from a dispatch on another context")
-        _, hidden = check_rows("y", y, ctx.device)
-        grouped = handle._shape.experts, ctx.world_size * handle._max_tokens, hidden
-        check_tensor("y", y, ctx.device, shape=grouped)
-        scale, shape = check_scale("scale", scale), (handle._tokens, hidden)
-        if residual is not None:
-            check_tensor("residual", residual, ctx.device, dtypes=(y.dtype,), shape=shape)
-            residual = dense(residual)
+        scale, shape = check_combine(y, handle, ctx, scale, residual)
+        residual = None if residual is None else dense(residual)
         y, result = dense(y), Output("out", out, shape, y.dtype, y.device, reads=[residual])
         if overlap(y, result.buffer):
             y = y.clone()

@@ -10,7 +10,7 @@ gets, and the token's planes, which are written only for the ranks that need the
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,6 +20,7 @@ from symfuse.comms.arguments import check_tensor, dense
 from symfuse.fused.moe.routing import (
     DispatchHandle,
     Routes,
+    Shape,
     checked_shape,
     first_choices,
     plan_rounds,
@@ -264,6 +265,40 @@ class DispatchResult(NamedTuple):
     handle: DispatchHandle
 
 
+def check_dispatch(
+    call: Call,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    num_experts: int,
+    max_tokens: int,
+    quant: QuantLike | None,
+) -> tuple[Shape, Format | None, dict[str, Any]]:
+    """The layer's shape, the format on the wire, and the terms that ranks must agree on."""
+    device = call.fabric.device
+    count, hidden = check_rows("x", x, device)
+    check_tensor("topk_ids", ids, device, dtypes=(torch.int32, torch.int64))
+    if x.dim() != 2 or ids.dim() != 2 or len(ids) != count:
+        raise ValueError(
+            "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
+            f"got {list(x.shape)} and {list(ids.shape)}"
+        )
+    check_tensor("topk_weights", weights, device, dtypes=FLOATS, shape=ids.shape)
+    shape = checked_shape(call.fabric.world_size, num_experts, ids.shape[1], max_tokens)
+    if count > max_tokens:
+        raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
+    form = None if quant is None else _wire_format(quant, call.fabric.arch)
+    agreed = {
+        "num_experts": num_experts,
+        "top_k": shape.top_k,
+        "max_tokens": max_tokens,
+        "hidden": hidden,
+        "dtype": x.dtype,
+        "quant": form,
+    }
+    return shape, form, agreed
+
+
 class Dispatch:
     """A dispatch whose arguments have been checked, and that has launched nothing yet."""
 
@@ -278,18 +313,10 @@ class Dispatch:
         max_tokens: int,
         quant: QuantLike | None,
     ) -> None:
-        count, hidden = check_rows("x", x, ctx.device)
-        check_tensor("topk_ids", ids, ctx.device, dtypes=(torch.int32, torch.int64))
-        if x.dim() != 2 or ids.dim() != 2 or len(ids) != count:
-            raise ValueError(
-                "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
-                f"got {list(x.shape)} and {list(ids.shape)}"
-            )
-        check_tensor("topk_weights", weights, ctx.device, dtypes=FLOATS, shape=ids.shape)
-        shape = checked_shape(ctx.world_size, num_experts, ids.shape[1], max_tokens)
-        if count > max_tokens:
-            raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
-        form = None if quant is None else wire_format(quant, call.fabric.arch)
+        shape, form, self._agreed = check_dispatch(
+            call, x, ids, weights, num_experts, max_tokens, quant
+        )
+        count, hidden = x.shape
 
         def ints(*size: int) -> torch.Tensor:
             return torch.empty(size, dtype=torch.int32, device=ctx.device)
@@ -300,14 +327,6 @@ class Dispatch:
         self._planes = Planes(None, (shape.experts, self._capacity), x, self._rows, form, 1.0)
         payload = self._planes.row_bytes
         self._rounds = plan_rounds(call, shape, max_tokens, hidden * x.itemsize, payload)
-        self._agreed = {
-            "num_experts": num_experts,
-            "top_k": shape.top_k,
-            "max_tokens": max_tokens,
-            "hidden": hidden,
-            "dtype": x.dtype,
-            "quant": form,
-        }
         self._counts = ints(shape.experts)
         self._batch = Batch(
             count, dense(x), dense(ids), dense(weights), ints(*ids.shape), ints(num_experts)
@@ -358,7 +377,7 @@ class Dispatch:
         return DispatchResult(tokens, scales, self._counts, self._handle)
 
 
-def wire_format(quant: QuantLike, arch: Arch) -> Format:
+def _wire_format(quant: QuantLike, arch: Arch) -> Format:
     quant = as_quant(quant)
     if quant.name not in ("fp8_per_token", "fp8_per_group"):
         raise ValueError(f"tokens travel as fp8_per_token or fp8_per_group, not as {quant.name}")
