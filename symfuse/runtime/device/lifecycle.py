@@ -10,7 +10,7 @@ from symfuse.runtime.device.signals import inbox_words, withdraw_signal
 from symfuse.runtime.device.target import await_stream, store_word
 from symfuse.runtime.layout import Fault
 
-_POISONED = tl.constexpr(Fault.POISONED.value)
+_FAILED_BEFORE = tl.constexpr(Fault.POISONED.value)
 _OVERLAP = tl.constexpr(Fault.OVERLAP.value)
 _EXPERT = tl.constexpr(Fault.EXPERT.value)
 
@@ -29,7 +29,7 @@ def begin(frame: Frame) -> Link:
 
     epoch = (state >> 2).to(tl.int32) & layout.EPOCH_MASK
     link = Link(frame, epoch, (state >> 32).to(tl.uint32), tl.full((), 0, tl.int32), state)
-    link = with_fault(link, flags & layout.FAILED != 0, _POISONED, 0)
+    link = with_fault(link, flags & layout.FAILED != 0, _FAILED_BEFORE, 0)
     link = with_fault(link, flags & layout.BUSY != 0, _OVERLAP, 0)
     if frame.program.pools_lanes:
         link = barrier(link)  # Peers have left the earlier calls that used the borrowed lanes.
@@ -85,7 +85,7 @@ def _report(link: Link) -> None:
     # The fence makes the withdrawal visible before anything that this rank writes next.
     tl.atomic_or(states, layout.FAILED, sem="acq_rel", scope="sys")
 
-    if link.verdict >> 8 != _POISONED:  # Or else the board already tells why.
+    if link.verdict >> 8 != _FAILED_BEFORE:  # Or else the board already tells why.
         if tl.atomic_xchg(lanes + layout.REPORTER, 1, sem="relaxed", scope="sys") == 0:
             heard = tl.load(inbox_words(link, frame.signal) + (link.verdict & 255), volatile=True)
             address = frame.board + frame.rank * (8 * layout.RECORD_WORDS)
