@@ -80,7 +80,7 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
     if isinstance(index, int):
         value = values[index]
     else:
-        value = values[0]
+        value, index = values[0], index.to(tl.int32)
         for i in tl.static_range(len(values)):
             value = tl.where(index == i, values[i], value)
     return value

@@ -22,7 +22,7 @@ from symfuse.runtime.device.signals import (
     send_signal,
     start_wait,
 )
-from symfuse.runtime.device.target import load_packets, store_packets
+from symfuse.runtime.device.target import load_packets, rarely, store_packets
 from symfuse.runtime.device.teams import from_teams, step_index, team_ranks, to_teams
 from symfuse.runtime.device.words import from_words, in_pairs, to_words
 
@@ -35,6 +35,7 @@ def exchange(link: Link, steps: tl.tuple, sent: tl.tensor, due: tl.tensor) -> tu
     """
     frame, words = link.frame, [to_words(step) for step in steps]
     STEP: tl.constexpr = words[0].shape[1]
+    APART: tl.constexpr = frame.arch.backend == "cuda" and len(words) <= 4  # More would spill.
     # Otherwise threads would hold copies of a packet, and only one copy's tag would be checked.
     tl.static_assert(words[0].shape[0] * STEP == 2 * frame.program.threads)
     tl.static_assert(len(words) * STEP <= layout.PACKET_SLOT_WORDS, "a block holds at most 16 KiB")
@@ -48,11 +49,12 @@ def exchange(link: Link, steps: tl.tuple, sent: tl.tensor, due: tl.tensor) -> tu
         while is_waiting(wait):
             verdicts = read_signals(link, "relaxed")
             packets, missing = _look(link, packets, _pairs(link, due, steps[0].dtype))
-            wait = keep_waiting(link, wait, tl.maximum(verdicts, missing))
+            wait = keep_waiting(link, wait, tl.maximum(verdicts, missing), APART)
         tl.debug_barrier()  # Every thread has its packets before the next signal frees them.
         link, words = end_wait(link, wait), [arrived.to(tl.uint32) for arrived in packets]
     if link.tag == layout.LAST_TAG:
-        link = _restart_tags(link)
+        epoch, verdict = rarely(_restart_tags, (link,), APART)
+        link = Link(frame, epoch, tl.zeros_like(link.tag), verdict, link.state)
     return link, [from_words(step, steps[0].dtype) for step in words]
 
 
@@ -140,8 +142,11 @@ def _look(link: Link, packets: tl.tuple, pairs: tl.tensor) -> tuple[tl.tuple, tl
 
 
 @triton.jit
-def _restart_tags(link: Link) -> Link:
-    """Before tags repeat, wipe the old packets that could pass for new ones."""
+def _restart_tags(link: Link) -> tuple[tl.tensor, tl.tensor]:
+    """Before tags repeat, wipe the old packets that could pass for new ones.
+
+    It gives the link's new epoch and verdict.
+    """
     frame = link.frame
     link = barrier(link)  # No peer is still writing here.
     buffers = _buffer(link, frame.signal, 0)
@@ -151,4 +156,4 @@ def _restart_tags(link: Link) -> Link:
     for start in range(0, size, STEP):
         tl.store(buffers + start + tl.arange(0, STEP), 0)
     link = barrier(link)  # No peer writes here before the wipe is done.
-    return Link(frame, link.epoch, tl.zeros_like(link.tag), link.verdict, link.state)
+    return link.epoch, link.verdict

@@ -37,7 +37,8 @@ def share_with_siblings(
             # One thread reads each word and hands it to the others, so all of them see the same.
             words = tl.gather(load_word(slot + thread, exists, "relaxed", frame.arch), sibling, 0)
             missing = (sibling < COUNT) & (words == 0)
-            wait = keep_waiting(link, wait, tl.where(missing, WAITING + frame.rank.to(tl.int32), 0))
+            verdicts = tl.where(missing, WAITING + frame.rank.to(tl.int32), 0)
+            wait = keep_waiting(link, wait, verdicts, frame.arch.backend == "cuda")
         store_word(slot + thread, tl.zeros_like(thread).to(tl.int64), exists, "relaxed", frame.arch)
         link = end_wait(link, wait)
     return link, words.to(tl.uint32).to(value.dtype, bitcast=True)

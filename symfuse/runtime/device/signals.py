@@ -15,7 +15,13 @@ import triton.language as tl
 
 from symfuse.runtime import layout
 from symfuse.runtime.device.link import Link, lane_words, pick
-from symfuse.runtime.device.target import admit_next_kernel, clock_ns, load_word, store_word
+from symfuse.runtime.device.target import (
+    admit_next_kernel,
+    clock_ns,
+    load_word,
+    rarely,
+    store_word,
+)
 from symfuse.runtime.device.words import in_pairs
 from symfuse.runtime.layout import Fault
 
@@ -111,17 +117,27 @@ def _worst(verdicts: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor) -> Wait:
-    """Fold in one poll's verdicts, and now and then see whether waiting is still worth it."""
+def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor, APART: tl.constexpr = False) -> Wait:
+    """Fold in one poll's verdicts, and now and then see whether waiting is still worth it.
+
+    `APART` is as for `rarely`.
+    """
     PERIOD: tl.constexpr = 1 if link.frame.arch.backend == "cpu" else 256
     verdict, polls = _worst(verdicts, link.frame.arch), wait.polls + 1
     since, looked = wait.since_ns, wait.looked_ns
     if (verdict & ~255 == WAITING) & (polls % PERIOD == 0):
-        now = tl.max(tl.zeros_like(_peers(link)[0]) + clock_ns(link.frame.arch))
-        since, looked = tl.where(since == 0, now, since), tl.where(looked == 0, now, looked)
-        if now - looked > _LOOK_EVERY_NS:
-            verdict, looked = tl.max(_read_board(link, verdict, now - since)), now
+        verdict, since, looked = rarely(_look_up, (link, verdict, since, looked), APART)
     return Wait(verdict, polls, since, looked)
+
+
+@triton.jit
+def _look_up(link: Link, verdict: tl.tensor, since: tl.tensor, looked: tl.tensor) -> tl.tuple:
+    """At the clock, and if it is time, at the board."""
+    now = tl.max(tl.zeros_like(_peers(link)[0]) + clock_ns(link.frame.arch))
+    since, looked = tl.where(since == 0, now, since), tl.where(looked == 0, now, looked)
+    if now - looked > _LOOK_EVERY_NS:
+        verdict, looked = tl.max(_read_board(link, verdict, now - since)), now
+    return verdict, since, looked
 
 
 @triton.jit

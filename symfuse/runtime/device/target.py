@@ -32,7 +32,7 @@ def clock_ns(ARCH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def await_stream(ARCH: tl.constexpr) -> None:
-    """Wait for the work queued before this kernel. No memory may be touched earlier."""
+    """Wait for the work queued before this kernel. No memory may be accessed earlier."""
     if ARCH.dependent_launch:
         gdc_wait()
 
@@ -42,6 +42,27 @@ def admit_next_kernel(ARCH: tl.constexpr) -> None:
     """Let the next kernel take its place on the GPU. It still waits for this one's end."""
     if ARCH.dependent_launch:
         gdc_launch_dependents()
+
+
+@triton.jit
+def rarely(STEP: tl.constexpr, args: tl.tuple, APART: tl.constexpr) -> tl.tuple:
+    """`STEP(*args)`, on scalars. With `APART`, its code lies behind the kernel's, and only once.
+
+    A decode kernel runs each instruction about once, and so waits for them to be fetched. Jumping
+    over a rare step stalls that. A call takes registers, though, and on AMD scratch memory.
+    """
+    if APART:
+        return _called(STEP, args)
+    else:
+        return STEP(*args)
+
+
+@triton.jit(noinline=True)
+def _called(STEP: tl.constexpr, args: tl.tuple) -> tl.tuple:
+    tl.debug_barrier()  # Caller and callee both reduce through shared memory.
+    results = STEP(*args)
+    tl.debug_barrier()
+    return results
 
 
 @triton.jit
