@@ -24,6 +24,8 @@ def collectives_and_norms(ctx):
         calls.run_and_check(ctx, name, algorithm, rows=7)
     for name in ("all_reduce_rmsnorm", "reduce_scatter_rmsnorm"):
         calls.run_and_check(ctx, name, "packets", rows=3, hidden=2500)  # programs share a row
+    for algorithm in ("direct", "streamed"):  # with rows for all programs, it is one kernel
+        calls.run_and_check(ctx, "all_reduce_rmsnorm", algorithm, rows=61)
 
 
 def odd_sizes(ctx):

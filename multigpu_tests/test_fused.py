@@ -1,11 +1,15 @@
 """reduce_scatter_rmsnorm, all_reduce_rmsnorm and all_gather_quant."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
 import symfuse
 from multigpu_tests.calls import ALL, HIDDEN, own_rows
 from multigpu_tests.helpers import mine, on, output, per_rank, place, spread
+from symfuse.runtime import kernels
 from tests import reference
 from tests.formats import FORMATS, PER_TOKEN, STATIC, as_quant, assert_same_quantized
 from tests.reference import Format
@@ -92,9 +96,38 @@ def test_every_format_without_the_gather(ctx, fmt):
 
 
 @pytest.mark.parametrize("fmt", spread(FORMATS, over=(4, 2, 3)), ids=str)
-def test_all_reduce_rmsnorm_in_every_format(ctx, fmt):
+def test_all_reduce_rmsnorm_in_every_format(ctx, new_context, fmt):
     for rows, algorithm in ((2, "packets"), (3, "streamed")):
         check_norm(ctx, "all_reduce", per_rank(ctx, (rows, HIDDEN)), fmt=fmt, algorithm=algorithm)
+    xs = per_rank(ctx, (3, HIDDEN))
+    with one_two_shot_kernel():
+        check_norm(new_context(programs=1), "all_reduce", xs, fmt=fmt, algorithm="streamed")
+
+
+@contextlib.contextmanager
+def one_two_shot_kernel():
+    """`all_reduce_rmsnorm` must normalise from the mail, as it does when all programs are busy."""
+    with mock.patch.object(kernels, "launch", wraps=kernels.launch) as launch:
+        yield
+    names = [call.args[0].__name__ for call in launch.call_args_list]
+    assert [name for name in names if name != "_meet_kernel"] == ["_two_shot_norm_kernel"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "rows", "hidden", "fmt"),
+    [
+        on((2, 8), "direct", 15, 7168, STATIC),  # the last rank is a row short
+        on(3, "streamed", 11, 7168, PER_TOKEN),
+        on((2, 4), "streamed", 71, 2880, None),  # a shard ends in mid-tile
+        on(3, "direct", 170, 1001, Format("fp8_per_group", layout="column_major")),
+    ],
+    ids=str,
+)
+def test_many_rows_are_normalised_from_the_mail(new_context, algorithm, rows, hidden, fmt):
+    ctx = new_context(programs=2, heap_size="4MiB")  # so that a shard takes several rounds
+    options = {"fmt": fmt, "in_place": True, "keep_normed": True, "algorithm": algorithm}
+    with one_two_shot_kernel():
+        check_norm(ctx, "all_reduce", per_rank(ctx, (rows, hidden)), **options)
 
 
 @pytest.mark.gpu
@@ -201,9 +234,12 @@ def test_no_residual_is_a_zero_residual(ctx, norm):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("algorithm", ALL)
-def test_the_norm_may_overwrite_its_input(ctx, algorithm):
-    xs, weight, residual = per_rank(ctx, (5, HIDDEN)), random((HIDDEN,)), random((5, HIDDEN))
+@pytest.mark.parametrize(
+    ("algorithm", "rows"), [*((name, 5) for name in ALL), ("direct", 125), ("streamed", 125)]
+)
+def test_the_norm_may_overwrite_its_input(new_context, algorithm, rows):
+    ctx, shape = new_context(programs=2, heap_size="1MiB"), (rows, HIDDEN)
+    xs, weight, residual = per_rank(ctx, shape), random((HIDDEN,)), random(shape)
     x, h = mine(ctx, xs, algorithm == "direct"), place(ctx, residual)
     symfuse.all_reduce_rmsnorm(
         x, place(ctx, weight), ctx, residual=h, residual_out=h, out=x, algorithm=algorithm

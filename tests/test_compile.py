@@ -1,9 +1,12 @@
 """Every kernel builds for every listed GPU, and its assembly has what speed and safety need."""
 
 import re
+import sys
+from collections import defaultdict
 
 import pytest
 import torch
+import triton.language as tl
 
 import symfuse
 from symfuse import Quant
@@ -37,6 +40,9 @@ def call(ctx, operation, algorithm, quant, hidden=HIDDEN, dtype=torch.bfloat16):
         case "all_gather_quant":
             symfuse.all_gather_quant(x, ctx, quant=quant, **options)
         case "all_reduce_rmsnorm":
+            symfuse.all_reduce_rmsnorm(x, weight, ctx, residual=x.clone(), quant=quant, **options)
+        case "two_shot_norm":
+            x = ctx.empty((16 * world, hidden), dtype)
             symfuse.all_reduce_rmsnorm(x, weight, ctx, residual=x.clone(), quant=quant, **options)
         case "reduce_scatter_rmsnorm":
             if algorithm == "direct":
@@ -82,6 +88,7 @@ KERNELS = [
     ("all_gather_quant", "streamed"),
     ("all_reduce_rmsnorm", "packets"),
     ("all_reduce_rmsnorm", "streamed"),
+    ("two_shot_norm", "streamed"),
     ("reduce_scatter_rmsnorm", "packets"),
     ("reduce_scatter_rmsnorm", "direct"),
 ]
@@ -92,6 +99,7 @@ OTHER_ROUTES = [
     ("all_gather", "packets"),
     ("all_gather", "streamed"),
     ("broadcast", "direct"),
+    ("two_shot_norm", "direct"),
     ("reduce_scatter_rmsnorm", "streamed"),
 ]
 # Compile time grows with the world size, so only one architecture gets the one with most pressure.
@@ -139,6 +147,25 @@ def test_a_block_barrier_precedes_every_release():
     releases = [i for i, step in enumerate(steps) if step == "st.release"]
     assert len(releases) >= 2
     assert all(steps[i - 1].startswith("bar") for i in releases)
+
+
+@pytest.mark.parametrize("algorithm", ["packets", "direct"])
+def test_only_prefetches_precede_the_wait_for_the_stream(algorithm):
+    with offline_context("sm_90", 8) as (ctx, built):
+        call(ctx, "reduce_scatter_rmsnorm", algorithm, fp8("sm_90"))
+    early, _ = built[-1].assembly.split(".entry")[1].split("griddepcontrol.wait", 1)
+    assert set(re.findall(r"(\w+)[\w.]*\.global", early)) == {"prefetch"}
+
+
+def test_constants_of_one_name_have_one_value():
+    """Otherwise Triton's cache key differs between processes, and a warm cache is of no use."""
+    values = defaultdict(set)
+    for module in [m for name, m in sys.modules.items() if name.startswith("symfuse.")]:
+        for name, value in vars(module).items():
+            if isinstance(value, tl.constexpr):
+                values[name].add(repr(value))
+    assert len(values) > 20
+    assert {name: found for name, found in values.items() if len(found) > 1} == {}
 
 
 def test_fp8_needs_hardware_or_an_explicit_type():

@@ -52,9 +52,8 @@ def move_pieces(
             own = offset_of(received, link.frame.rank) * TILING.width
             sources = x + offset_of(sent, ranks) * TILING.width
             counts = tl.where(live, count_of(sent, ranks), 0)
-            copy_each(
-                link, sources, target_on(link, ranks, out, own, PUSH), counts, sent.size, TILING
-            )
+            targets = target_on(link, ranks, out, own, PUSH)
+            copy_each(link, sources, targets, counts, sent.size, TILING, not PUSH)
         if not PUSH:
             link = barrier(link)
             collect(link, out, received, TILING)

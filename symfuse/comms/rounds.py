@@ -15,6 +15,7 @@ from symfuse.comms.routes import Piece, count_of, offset_of
 from symfuse.runtime import layout
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.link import Frame, Link, healthy
+from symfuse.runtime.device.prefetch import prefetch_blocks
 from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import load_steps, store_steps, team_ranks
 from symfuse.runtime.fabric import Fabric
@@ -108,6 +109,7 @@ def load_for_teams(
     """
     ranks = team_ranks(frame)
     starts, counts = x + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    prefetch_blocks(frame, starts, counts * TILING.width, TILING.tile)
     await_stream(frame.arch)
     return load_steps(frame, starts, counts * TILING.width, TILING.tile), counts * TILING.width
 

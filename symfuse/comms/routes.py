@@ -12,10 +12,12 @@ import triton.language as tl
 from symfuse.comms.plan import ACCESSES, Parts, Schedule
 from symfuse.runtime.device.addresses import inbox, on_peer, outbox
 from symfuse.runtime.device.barrier import barrier
-from symfuse.runtime.device.link import Link, healthy, pick
-from symfuse.runtime.device.teams import covering
+from symfuse.runtime.device.link import Frame, Link, healthy, pick
+from symfuse.runtime.device.prefetch import prefetch_blocks
+from symfuse.runtime.device.teams import covering, team_ranks
 
 _ACCESSES = tl.constexpr(ACCESSES)
+_PREFETCHED = tl.constexpr(32768)  # Elements. More hold up the first barrier.
 
 
 class Piece(NamedTuple):
@@ -48,6 +50,14 @@ def count_of(piece: Piece, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch_piece(frame: Frame, x: tl.tensor, piece: Piece, TILING: tl.constexpr) -> None:
+    """The start of every part, which this program or its twins are about to read."""
+    ranks = team_ranks(frame)
+    starts, counts = x + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    prefetch_blocks(frame, starts, counts * TILING.width, _PREFETCHED // ranks.shape[0])
+
+
+@triton.jit
 def copy_each(
     link: Link,
     sources: tl.tensor,
@@ -55,12 +65,15 @@ def copy_each(
     counts: tl.tensor,
     size: tl.tensor,
     TILING: tl.constexpr,
+    MAIL: tl.constexpr = True,
 ) -> None:
     """Several copies of up to `size` units at once, to keep all links busy.
 
     The arguments are vectors, and each copy gets its own warps. So a thread keeps one pair of
-    addresses, whatever the number of ranks.
+    addresses, whatever the number of ranks. `MAIL` says that one end is in a mailbox.
     """
+    # Nobody reads a source again, so it should make room in the L2 for the mail.
+    POLICY: tl.constexpr = "evict_first" if MAIL else ""
     DEPTH: tl.constexpr = _ACCESSES // link.frame.program.threads
     STEP: tl.constexpr = TILING.tile // (DEPTH * sources.shape[0])
     index = tl.arange(0, STEP)[None, :]
@@ -69,9 +82,8 @@ def copy_each(
     for done in tl.range(0, size.to(tl.int32) * TILING.width, DEPTH * STEP, disable_licm=True):
         tiles: tl.tuple = ()
         for i in tl.static_range(DEPTH):
-            # Nobody reads a source again, so it should make room in the L2 for the mail.
             live = index < counts - done - i * STEP
-            tiles += (tl.load(sources + done + i * STEP, live, eviction_policy="evict_first"),)
+            tiles += (tl.load(sources + done + i * STEP, live, eviction_policy=POLICY),)
         for i in tl.static_range(DEPTH):
             tl.store(targets + done + i * STEP, tiles[i], index < counts - done - i * STEP)
 

@@ -1,8 +1,8 @@
 """All-reduce, residual, RMSNorm and quantisation, with all rows on every rank.
 
 At decode sizes it is one kernel and one trip, with each row split among several programs.
-Beyond them, an all-reduce is followed by a norm that has the whole GPU to itself: every rank needs
-the whole new residual, so handing out the sums sends less than handing out the results.
+Rows that keep all programs busy take `two_shot_norm.py`. Between the two, an all-reduce is
+followed by a norm that has the whole GPU to itself.
 """
 
 import torch
@@ -13,12 +13,7 @@ from symfuse.comms.all_reduce import all_reduce_costs, launch_all_reduce
 from symfuse.comms.arguments import dense, heap_offset
 from symfuse.comms.cost import Cost, choose, packets_cost
 from symfuse.comms.plan import Route
-from symfuse.fused.norm import (
-    Norm,
-    NormCall,
-    NormResult,
-    load_norm_inputs,
-)
+from symfuse.fused.norm import Norm, NormCall, NormResult
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
@@ -32,15 +27,18 @@ from symfuse.fused.split_rows import (
     tile_of,
 )
 from symfuse.fused.tiles import store_planes
+from symfuse.fused.two_shot_norm import launch_two_shot_norm, two_shot_norm_pays
+from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
-from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 from symfuse.runtime.tape import scratch_like
+
+_BY_MAIL = ("direct", "streamed")
 
 
 @triton.jit
@@ -50,14 +48,24 @@ def _one_shot_kernel(
     ROWS: tl.constexpr = norm.rows
     row, tile = row_of(ROWS), tile_of(count, ROWS)
     size = size_of(tile, ROWS)
-    await_stream(frame.arch)  # The inputs are then on their way while the lane is claimed.
-    terms = load_parts(frame, x + tl.zeros_like(team_ranks(frame)), size, ROWS)
-    inputs = load_norm_inputs(norm, row, tile)
+    terms, inputs = load_parts(frame, x + tl.zeros_like(team_ranks(frame)), size, norm, tile)
     link, total = exchange_and_reduce(begin(frame), terms, size, size, "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if healthy(link):
         store_planes(planes, row, tile, blocks)
     finish(link)
+
+
+def _costs(call: Call, x: torch.Tensor, one_shot: bool, mailed: bool) -> dict[str, Cost | str]:
+    """The all-reduce's, with a further launch wherever the norm needs one."""
+    fabric, direct = call.fabric, Route(pull=heap_offset(call, x) is not None)
+    costs = all_reduce_costs(fabric, x.nbytes, direct, "x")
+    for name, cost in costs.items():
+        if isinstance(cost, Cost) and not (mailed and name in _BY_MAIL):
+            costs[name] = cost._replace(launches=cost.launches + 1)
+    if one_shot:
+        costs["packets"] = packets_cost(fabric, 0, x.nbytes * (fabric.world_size - 1))
+    return costs
 
 
 @repeatable
@@ -84,15 +92,7 @@ def all_reduce_rmsnorm(
     with start_call(ctx, "all_reduce_rmsnorm") as call:
         fabric = call.fabric
         count, _ = check_rows("x", x, ctx.device)
-        x, one_shot = dense(x), split_rows(fabric, count, x)
-        direct = Route(pull=heap_offset(call, x) is not None)
-        costs = {
-            name: cost._replace(launches=cost.launches + 1) if isinstance(cost, Cost) else cost
-            for name, cost in all_reduce_costs(fabric, x.nbytes, direct, "x").items()
-        }
-        if one_shot:
-            costs["packets"] = packets_cost(fabric, 0, x.nbytes * (ctx.world_size - 1))
-        algorithm = choose(call, algorithm, x.nbytes, costs)
+        x = dense(x)
         job = NormCall(
             call,
             x,
@@ -107,6 +107,9 @@ def all_reduce_rmsnorm(
             quant=quant,
             keep_normed=keep_normed,
         )
+        one_shot = split_rows(fabric, count, x)
+        mailed = two_shot_norm_pays(fabric, count, job.norm.rows)
+        algorithm = choose(call, algorithm, x.nbytes, _costs(call, x, bool(one_shot), mailed))
         if one_shot and algorithm == "packets":
             call.launch(
                 _one_shot_kernel,
@@ -116,6 +119,8 @@ def all_reduce_rmsnorm(
                 results=job.results,
                 threads=threads_for(one_shot, ctx.world_size),
             )
+        elif mailed and algorithm in _BY_MAIL:
+            launch_two_shot_norm(call, x, job, algorithm)
         else:
             total = scratch_like(x)
             launch_all_reduce(call, x, total, "sum", algorithm, job.agreed)

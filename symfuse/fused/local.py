@@ -31,10 +31,14 @@ def launch_tiles(
     rows: Rows,
     args: tuple[Any, ...],
     arch: Arch,
+    threads: int = kernels.THREADS,
     **constants: Hashable,
 ) -> None:
     """Queue `kernel(x, count, *args, ROWS, ARCH, **constants)` over the rows of dense `x`."""
     if count := x.numel() // rows.width:
         programs = ceil_div(count, rows.per_tile)
         constants |= {"ROWS": rows, "ARCH": arch}
-        kernels.launch(kernel, programs, (x, count, *args), constants, device=x.device, arch=arch)
+        args = (x, count, *args)
+        kernels.launch(
+            kernel, programs, args, constants, device=x.device, arch=arch, threads=threads
+        )

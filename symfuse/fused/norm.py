@@ -124,6 +124,12 @@ def to_planes(
 
 
 @triton.jit
+def norm_quantize(h: tl.tensor, inputs: tl.tuple, norm: Norm, ARCH: tl.constexpr) -> tl.tuple:
+    """The result's planes, from whole rows of the new residual."""
+    return to_planes(normalize(h, sum_pairwise(h * h), inputs, norm, ARCH), inputs, norm, ARCH)
+
+
+@triton.jit
 def add_norm_quantize(
     total: tl.tensor,
     inputs: tl.tuple,
@@ -134,7 +140,7 @@ def add_norm_quantize(
 ) -> tl.tuple:
     """Store the new residual, and return the result's planes. It rounds as unfused code does."""
     h = add_residual(total, inputs, norm, piece_row, tile, ARCH)
-    return to_planes(normalize(h, sum_pairwise(h * h), inputs, norm, ARCH), inputs, norm, ARCH)
+    return norm_quantize(h, inputs, norm, ARCH)
 
 
 @triton.jit
@@ -223,7 +229,8 @@ class NormCall:
 
     def launch_on(self, total: torch.Tensor, arch: Arch) -> None:
         """Queue the norm of rows that this rank has summed already."""
-        launch_tiles(_norm_kernel, total, self.norm.rows, (self.norm, self.planes.matrices()), arch)
+        args = self.norm, self.planes.matrices()
+        launch_tiles(_norm_kernel, total, self.norm.rows, args, arch, threads=512)
 
     def deliver(self) -> NormResult:
         values, scales, last = self.planes.deliver()

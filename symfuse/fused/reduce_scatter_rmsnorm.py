@@ -19,6 +19,7 @@ from symfuse.comms.routes import (
     count_of,
     first_start,
     offset_of,
+    prefetch_piece,
     scatter,
     sources_for,
     stride,
@@ -43,8 +44,8 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, pick
 from symfuse.runtime.device.packets import exchange_and_reduce
+from symfuse.runtime.device.prefetch import prefetch_run
 from symfuse.runtime.device.reduce import reduce_blocks
-from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
@@ -63,6 +64,11 @@ def _reduce_scatter_rmsnorm_kernel(
     ROUTE: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = norm.rows
+    ahead = Piece(shards, first_start(schedule), schedule.piece)
+    prefetch_piece(frame, x, ahead, ROWS.tiling)
+    if norm.residual is not None:
+        own = count_of(ahead, frame.rank) * ROWS.width
+        prefetch_run(frame, norm.residual + ahead.start * ROWS.width, own, ROWS.block)
     link = begin(frame)
     if ROUTE.pull:
         link = barrier(link)  # Every peer's x is ready, and its out is free.
@@ -102,9 +108,8 @@ def _packets_kernel(
     ranks, row = team_ranks(frame), row_of(ROWS)
     tile = tile_of(pick(shards.counts, frame.rank), ROWS)
     sent = size_of(tile_of(pick(shards.counts, ranks), ROWS), ROWS)
-    await_stream(frame.arch)  # The inputs are then on their way while the lane is claimed.
-    terms = load_parts(frame, x + pick(shards.offsets, ranks) * ROWS.width, sent, ROWS)
-    inputs = load_norm_inputs(norm, row, tile)
+    firsts = x + pick(shards.offsets, ranks) * ROWS.width
+    terms, inputs = load_parts(frame, firsts, sent, norm, tile)
     link, total = exchange_and_reduce(begin(frame), terms, sent, size_of(tile, ROWS), "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if GATHER:

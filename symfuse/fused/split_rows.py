@@ -10,7 +10,14 @@ import triton.language as tl
 
 from symfuse.comms.plan import Parts
 from symfuse.comms.rounds import PACKET_THREADS, packet_programs
-from symfuse.fused.norm import Norm, add_residual, normalize, sum_pairwise, to_planes
+from symfuse.fused.norm import (
+    Norm,
+    add_residual,
+    load_norm_inputs,
+    normalize,
+    sum_pairwise,
+    to_planes,
+)
 from symfuse.fused.quant.codec import magnitudes
 from symfuse.fused.quant.formats import Format
 from symfuse.fused.rows import Rows
@@ -19,7 +26,9 @@ from symfuse.runtime import layout
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.packets import exchange
+from symfuse.runtime.device.prefetch import prefetch_blocks, prefetch_run
 from symfuse.runtime.device.siblings import share_with_siblings
+from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import (
     load_steps,
     step_index,
@@ -72,10 +81,22 @@ def size_of(tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_parts(frame: Frame, rows: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """For each team, `size` elements of this program's part of its `rows`."""
-    starts = rows + (row_of(ROWS) * ROWS.width + first_column(ROWS))
-    return load_steps(frame, starts, size, ROWS.block)
+def load_parts(
+    frame: Frame, rows: tl.tensor, size: tl.tensor, norm: Norm, tile: Tile
+) -> tuple[tl.tuple, tl.tuple]:
+    """For each team, `size` elements of this program's part of its `rows`; and the norm's inputs.
+
+    It comes before `begin`, so that the loads are on their way while the lane is claimed.
+    """
+    ROWS: tl.constexpr = norm.rows
+    start = row_of(ROWS) * ROWS.width + first_column(ROWS)
+    prefetch_blocks(frame, rows + start, size, ROWS.block)
+    prefetch_run(frame, norm.weight + first_column(ROWS), size_of(tile, ROWS), ROWS.block)
+    if norm.residual is not None:
+        prefetch_run(frame, norm.residual + start, size_of(tile, ROWS), ROWS.block)
+    await_stream(frame.arch)
+    terms = load_steps(frame, rows + start, size, ROWS.block)
+    return terms, load_norm_inputs(norm, row_of(ROWS), tile)
 
 
 @triton.constexpr_function
