@@ -56,9 +56,10 @@ def repeatable(operation: Callable[_P, _R]) -> Callable[_P, _R]:
         ctx = args[position] if len(args) > position else options.get("ctx")
         if type(ctx) is not Context or (calls := ctx._calls) is None:
             return operation(*args, **options)
-        tensors: list[torch.Tensor] = []
+        found: dict[int, torch.Tensor] = {}
         try:
-            terms = _describe((*args, *options.values()), tensors)
+            terms = _describe((*args, *options.values()), found)
+            tensors = [*found.values()]
             starts = [tensor.data_ptr() for tensor in tensors]
             form = (operation, tuple(options), terms, _placement(calls, tensors, starts))
         except (_UnrepeatableError, RuntimeError, TypeError):  # A sparse tensor has no address.
@@ -84,15 +85,17 @@ def repeatable(operation: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def _describe(values: Any, tensors: list[torch.Tensor]) -> Hashable:
-    """All that matters of the arguments but their addresses. It collects their tensors."""
+def _describe(values: Any, tensors: dict[int, torch.Tensor]) -> Hashable:
+    """All that matters of the arguments but their addresses. It collects their tensors by `id`."""
     terms: list[object] = []
     for value in values:
         kind = type(value)
         if kind in _PLAIN:
             terms += kind, value  # 1, 1.0 and True are equal, but not equally valid.
+        elif id(value) in tensors:
+            terms.append([*tensors].index(id(value)))
         elif kind in _TENSORS:
-            tensors.append(value)
+            tensors[id(value)] = value
             terms += value.shape, value.stride(), value.dtype, value.device
             terms += value.is_conj(), value.is_neg()
         elif kind is Context:
@@ -114,8 +117,7 @@ def _placement(calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> 
         first = reach = 0
         for i in sorted(range(len(starts)), key=starts.__getitem__):
             if starts[i] < reach or not starts[i]:  # Empty tensors all lie at zero.
-                same = [tensor is tensors[i] for tensor in tensors].index(True)
-                terms += first, i, starts[i] and starts[i] - starts[first], same
+                terms += first, i, starts[i] and starts[i] - starts[first]
             else:
                 first = i
             reach = max(reach, starts[i] + extent(tensors[i]))

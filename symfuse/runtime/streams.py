@@ -82,7 +82,7 @@ class StreamOrder:
         self._side = None if device.type == "cpu" else torch.cuda.Stream(device)
 
     def on_current_device(self) -> bool:
-        return self._index is None or torch.cuda.current_device() == self._index
+        return self._index is None or torch._C._cuda_getDevice() == self._index
 
     def follow(self) -> int:
         """Make the current stream wait for the stream of the call before, and return its handle."""
