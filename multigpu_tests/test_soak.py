@@ -38,7 +38,8 @@ def test_every_form_passes(ctx):
 @pytest.mark.slow
 @pytest.mark.ranks(1, 3)
 def test_every_size_passes(new_context):
-    assert outcome_of(new_context(heap_size=HEAP_SIZE), FORMS, 70) == (70, 0, 0, "")
+    calls = sum(len(form.sizes) for form in FORMS) + 10
+    assert outcome_of(new_context(heap_size=HEAP_SIZE), FORMS, calls) == (calls, 0, 0, "")
 
 
 @pytest.mark.ranks(2)

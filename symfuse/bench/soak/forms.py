@@ -21,8 +21,7 @@ class Form(NamedTuple):
 
 # Small calls are the most common, because the races lie where one call meets the next.
 # The largest take several rounds through the mailboxes.
-_WHOLE, _SHARDS = (1, 5, 33, 300), (1, 2, 5, 40)
-_NORMED = (1, 5, 33, 400)  # At 8 ranks on an H100, the last keeps all programs busy.
+_WHOLE, _SHARDS = (1, 5, 33, 850), (1, 2, 5, 70)
 FORMS = (
     Form("all_reduce", "packets", 28, (1, 2, 3)),
     Form("all_reduce", "relayed", 5, (1, 3, 8)),
@@ -41,8 +40,8 @@ FORMS = (
     Form("broadcast", "direct", 1, _WHOLE),
     Form("broadcast", "streamed", 1, _WHOLE),
     Form("all_reduce_rmsnorm", "packets", 10, (1, 2)),
-    Form("all_reduce_rmsnorm", "direct", 0.5, _NORMED),
-    Form("all_reduce_rmsnorm", "streamed", 1, _NORMED),
+    Form("all_reduce_rmsnorm", "direct", 0.5, _WHOLE),
+    Form("all_reduce_rmsnorm", "streamed", 1, _WHOLE),
     Form("reduce_scatter_rmsnorm", "packets", 4, (1, 2)),
     Form("reduce_scatter_rmsnorm", "direct", 1, _SHARDS),
     Form("reduce_scatter_rmsnorm", "streamed", 2, _SHARDS),

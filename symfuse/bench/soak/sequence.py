@@ -15,8 +15,8 @@ from symfuse.bench.soak.broken import broken_all_reduce
 from symfuse.bench.soak.deck import Arena, Cards, Deck, cards
 from symfuse.bench.soak.forms import Form
 
-HEAP_SIZE = "12MiB"  # Small, so that a message of a megabyte takes several rounds.
-_STAGE_BYTES = {"x": 3 << 20, "out": 3 << 20, "scales": 4 << 10}
+HEAP_SIZE = "16MiB"  # Small, so that a message of three megabytes takes several rounds.
+_STAGE_BYTES = {"x": 5 << 20, "out": 5 << 20, "scales": 8 << 10}
 _SHARDED = ("reduce_scatter", "all_gather", "all_to_all", "reduce_scatter_rmsnorm")
 
 
