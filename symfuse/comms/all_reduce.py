@@ -35,7 +35,7 @@ from symfuse.runtime.device.link import Frame
 from symfuse.runtime.device.packets import exchange, exchange_and_reduce
 from symfuse.runtime.device.teams import to_all_teams
 from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.sizes import ceil_div
+from symfuse.runtime.sizes import ceil_div, round_up
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def all_reduce_costs(
 ) -> dict[str, Cost | str]:
     """`on_heap` names the tensors of which `direct` needs one on the heap."""
     world = fabric.world_size
-    shard = ceil_div(nbytes, world)
+    shard = round_up(ceil_div(nbytes, world), math.gcd(nbytes, 16))
     half = shard * (world - 1)
     return {
         "packets": packets_cost(fabric, nbytes, nbytes * (world - 1)),

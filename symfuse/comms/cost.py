@@ -1,5 +1,6 @@
 """The cost model that picks an algorithm. It sees only agreed values, so all ranks pick alike."""
 
+import math
 from typing import NamedTuple
 
 from symfuse.comms.plan import Route
@@ -11,14 +12,14 @@ from symfuse.runtime.sizes import ceil_div
 
 # Fitted to 2, 4 and 8 ranks on one H100. These four grow with the ranks that share the GPU.
 _LAUNCH_US = 0.5
-_TRIP_US = 0.05
-_FENCE_US = 0.3
-_COPY_US = 0.15
-_FLUSH_US = 0.5  # A fence costs this too.
+_TRIP_US = 0.04
+_FENCE_US = 0.22
+_COPY_US = 0.1
+_FLUSH_US = 1.7  # A fence costs this too.
 _LINK_US = 1.0  # And a trip or a fence over a link this: an estimate.
-_MEMORY_GBPS = 2000.0  # Of a copy that is partly in the L2, counting each byte once.
-_PROGRAM_GBPS = 65.0
-_STAGING_GBPS = 2500.0  # The workspace is mostly in the L2.
+_MEMORY_GBPS = 1300.0  # Of a copy that is partly in the L2, counting each byte once.
+_PROGRAM_GBPS = 47.0
+_STAGING_GBPS = 3200.0  # The workspace is mostly in the L2.
 
 
 class Cost(NamedTuple):
@@ -52,7 +53,8 @@ class Cost(NamedTuple):
 
 def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float, shots: int = 1) -> Cost:
     """The sizes are those of one shot. Tags double the bytes, and each round is a launch."""
-    rounds = max(ceil_div(longest_bytes, round_bytes(fabric, shots)), 1)
+    unit_bytes = math.gcd(longest_bytes, 16)
+    rounds = max(ceil_div(longest_bytes, round_bytes(fabric, shots, unit_bytes)), 1)
     trips, tagged = shots * rounds, shots * 2 * sent_bytes
     return Cost(trips, 0, tagged, trips, tagged, launches=rounds)
 

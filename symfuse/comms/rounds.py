@@ -42,18 +42,18 @@ def packet_programs(fabric: Fabric) -> int:
     return min(fabric.programs, layout.packet_programs(fabric.world_size))
 
 
-def _shapes(fabric: Fabric, shots: int) -> list[_Shape]:
+def _shapes(fabric: Fabric, shots: int, unit_bytes: int) -> list[_Shape]:
     """Smallest first: threads and steps cost their instructions even where they are masked off."""
     most, shapes = PACKET_THREADS, []
     for threads, steps in (most // 2, 2), (most, 2), (most, 8 // shots):
         step = 8 * threads // next_power_of_2(fabric.world_size)
         shapes.append(_Shape(threads, step, min(steps * step, 8 << 10)))
-    return shapes
+    return shapes if unit_bytes >= 8 else shapes[:-1]  # Narrow accesses take more registers.
 
 
-def round_bytes(fabric: Fabric, shots: int) -> int:
+def round_bytes(fabric: Fabric, shots: int, unit_bytes: int) -> int:
     """The most that a rank sends a peer in a round: its packets must fit registers."""
-    return packet_programs(fabric) * _shapes(fabric, shots)[-1].tile_bytes
+    return packet_programs(fabric) * _shapes(fabric, shots, unit_bytes)[-1].tile_bytes
 
 
 def launch_rounds(
@@ -72,9 +72,8 @@ def launch_rounds(
     A unit is `width` elements of the first argument.
     """
     programs, itemsize = packet_programs(call.fabric), args[0].dtype.itemsize
-    unit, shapes = width * itemsize, _shapes(call.fabric, shots)
-    if unit < 8:  # Narrow accesses take more registers.
-        shapes.pop()
+    unit = width * itemsize
+    shapes = _shapes(call.fabric, shots, unit)
     shape = next((s for s in shapes if longest * unit <= programs * s.tile_bytes), shapes[-1])
     least, most = min(shape.step_bytes, 1 << 10) // unit, shape.tile_bytes // unit
     schedule = balanced(longest, programs, least=least, most=most, step=256 // unit)

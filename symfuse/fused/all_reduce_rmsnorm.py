@@ -1,7 +1,7 @@
 """All-reduce, residual, RMSNorm and quantisation, with all rows on every rank.
 
 At decode sizes it is one kernel and one trip, with each row split among several programs.
-Rows that keep all programs busy take `two_shot_norm.py`. Between the two, an all-reduce is
+Rows that keep most programs busy take `two_shot_norm.py`. Between the two, an all-reduce is
 followed by a norm that has the whole GPU to itself.
 """
 

@@ -51,6 +51,8 @@ from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 
+_PACKET_TOLL = 12  # A byte in packets holds a program up as long as this many plain ones: a fit.
+
 
 @triton.jit
 def _reduce_scatter_rmsnorm_kernel(
@@ -141,7 +143,7 @@ def _costs(
         costs["packets"] = "it does not gather the unquantised rows too"
     elif split:
         packets = packets_cost(fabric, 0, (scattered + gathered) / (1 + gather), shots=1 + gather)
-        costs["packets"] = packets._replace(serial_bytes=2 * through_owner / split.parts)
+        costs["packets"] = packets._replace(serial_bytes=_PACKET_TOLL * through_owner / split.parts)
     return costs
 
 

@@ -30,7 +30,7 @@ from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.sizes import ceil_div, round_up
+from symfuse.runtime.sizes import ceil_div
 
 _MOST_TILE_BYTES = 16 << 10  # A program's registers hold two tiles, and their residuals.
 
@@ -105,8 +105,7 @@ def _locate(link: Link, norm: Norm, piece: Piece, index: tl.tensor) -> tl.tuple:
 
 def two_shot_norm_pays(fabric: Fabric, count: int, rows: Rows) -> bool:
     """Where it does not, a norm of its own does better: that has more programs and registers."""
-    tiles = ceil_div(count, fabric.world_size * rows.per_tile)
-    busy = 4 * tiles > 3 * round_up(tiles, fabric.programs)
+    busy = 2 * ceil_div(count, fabric.world_size * rows.per_tile) > fabric.programs
     tile_bytes = rows.per_tile * rows.block * rows.itemsize
     return busy and tile_bytes <= min(fabric.slot_bytes, _MOST_TILE_BYTES)
 
