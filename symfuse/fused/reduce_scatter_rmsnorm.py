@@ -51,7 +51,7 @@ from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 
-_PACKET_TOLL = 12  # A byte in packets holds a program up as long as this many plain ones: a fit.
+_PACKET_TOLL = 11  # A byte in packets holds a program up as long as this many plain ones: a fit.
 
 
 @triton.jit
