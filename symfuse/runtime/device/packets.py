@@ -148,8 +148,8 @@ def _restart_tags(link: Link) -> tuple[tl.tensor, tl.tensor]:
     It gives the link's new epoch and verdict.
     """
     frame = link.frame
-    link = barrier(link)  # No peer is still writing here.
     buffers = _buffer(link, frame.signal, 0)
+    link = barrier(link)  # No peer is still writing here.
     STEP: tl.constexpr = 2 * frame.program.threads
     # Nothing after a fault. With a choice of two sizes, the compiler would unroll it all.
     size = (1 - link.verdict) * 2 * len(frame.heaps) * layout.PACKET_SLOT_WORDS
