@@ -1,5 +1,8 @@
 """The experts' products on one rank, against float64."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -58,6 +61,18 @@ def test_the_narrow_tiles_of_a_gpu(device, monkeypatch, quant, rows):
     if device.type == "cpu":
         monkeypatch.setattr("symfuse.fused.moe.mlp.choose_blocks", on_hopper)
     check_shared(random_model(device, quant, count=1, inner=72), rows, device)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+)
+def test_a_copy_of_int8_experts_gives_the_same_bits(device, duplicate):
+    experts = random_model(device, "int8_per_channel").experts
+    x = (normal((5, experts.hidden), BF16) * 2**-12).to(device)  # below fp8's least scale
+    outs = [junk(x.shape, BF16, device) for _ in range(2)]
+    run_shared(x, duplicate(experts), outs[0], accumulate=False)
+    run_shared(x, experts, outs[1], accumulate=False)
+    assert_same_bits(*outs)
 
 
 @pytest.mark.gpu

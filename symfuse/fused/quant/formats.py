@@ -28,6 +28,10 @@ class Element(Constant):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        """Elements compare by identity, so a copy or a pickle names the constant below."""
+        return self.name.upper()
+
 
 E4M3FN = Element("e4m3fn", torch.float8_e4m3fn, 448.0, mantissa=3, bias=7, nan=0x7F)
 E4M3FNUZ = Element("e4m3fnuz", torch.float8_e4m3fnuz, 240.0, mantissa=3, bias=8, nan=0x80)
