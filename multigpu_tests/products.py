@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 
 import symfuse
@@ -14,6 +15,11 @@ from tests.tensors import assert_same_bits
 ALGORITHMS = ("overlapped", "sequential", "staged")
 """The last is the sequential one, through the workspace as only large products go by themselves."""
 DEPTH, WIDTH = 72, 40  # most tests share them, and so share their compiled kernels
+
+
+def need_fp8(ctx):
+    if ctx.device.type == "cuda" and not (9, 0) <= torch.cuda.get_device_capability() < (9, 4):
+        pytest.skip("these operands are exact in Hopper's e4m3")
 
 
 class Product:
@@ -52,6 +58,7 @@ class Product:
         self.algorithm = "sequential" if self.staged else algorithm
         self.options |= {"sizes": self.sizes, "algorithm": self.algorithm, "out_dtype": dtype}
         self.expected = self.answer()
+        self.scripts = {}  # its own, since a call's form does not say whether it is staged
 
     def __call__(self, **options):
         function, choose = getattr(symfuse, self.op), self.module.choose
@@ -60,7 +67,10 @@ class Product:
             able = self.staged and not isinstance(costs.get(self.route, ""), str)
             return choose(call, self.route if able else forced, nbytes, costs)
 
-        with mock.patch.object(self.module, "choose", staging):
+        with (
+            mock.patch.object(self.module, "choose", staging),
+            mock.patch.object(self.ctx._calls or mock.Mock(), "scripts", self.scripts),
+        ):
             return function(self.x, self.weight, self.ctx, **self.options | options)
 
     def check(self, result):

@@ -9,7 +9,7 @@ from torch import nn
 
 import symfuse
 from multigpu_tests.helpers import guarded, on, paths, place
-from multigpu_tests.products import DEPTH, PATHS, WIDTH, Gather, Scatter
+from multigpu_tests.products import DEPTH, PATHS, WIDTH, Gather, Scatter, need_fp8
 from tests import reference
 from tests.formats import PER_TOKEN, as_quant, assert_same_quantized
 from tests.products import FP8, whole_numbers
@@ -18,11 +18,6 @@ from tests.tensors import assert_same_bits, random
 
 every_path = pytest.mark.parametrize(("kind", "algorithm"), PATHS)
 every_algorithm = pytest.mark.parametrize("algorithm", ["overlapped", "sequential"])
-
-
-def need_fp8(ctx):
-    if ctx.device.type == "cuda" and not (9, 0) <= torch.cuda.get_device_capability() < (9, 4):
-        pytest.skip("these operands are exact in Hopper's e4m3")
 
 
 @every_path

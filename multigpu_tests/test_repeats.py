@@ -8,6 +8,7 @@ import torch
 import symfuse
 from multigpu_tests.calls import HIDDEN, PATHS, Call
 from multigpu_tests.helpers import mine, output, paths, per_rank, place, spread
+from multigpu_tests.products import WIDTH, Gather, Scatter, need_fp8
 from symfuse.runtime import kernels
 from tests import reference
 from tests.reference import Format
@@ -95,3 +96,83 @@ def test_the_padding_of_swizzled_scales_is_zeroed_every_time(ctx):
         quant = symfuse.Quant("mxfp8", layout="swizzled")
         _, scales = symfuse.all_gather_quant(place(ctx, x), ctx, quant=quant)
         assert_same_bits(scales, reference.quantize(x, fmt)[1])
+
+
+def two_of_a_form(kind, *args, **options):
+    first, second = (kind(*args, **options, seed=seed) for seed in (1, 2))
+    second.scripts = first.scripts
+    return first, second
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "algorithm", "options"),
+    [
+        (Gather, "sequential", {"middle": (2,)}),
+        (Gather, "staged", {}),
+        (Scatter, "sequential", {}),
+        (Scatter, "staged", {"middle": (2,)}),
+        (Scatter, "overlapped", {}),
+    ],
+)
+def test_other_products_of_the_same_form(ctx, kind, algorithm, options):
+    first, second = two_of_a_form(kind, ctx, algorithm, [3, 2], bias=True, **options)
+    with torch.inference_mode():
+        earlier = first()
+    with unplanned():
+        second.check(second())
+    first.check(earlier)
+
+
+@pytest.mark.ranks(2)
+def test_a_repeated_gather_returns_rows_of_its_own(ctx):
+    calls = two_of_a_form(Gather, ctx, "staged", [3, 2])
+    results = [calls[0](return_gathered=True)]
+    with unplanned():
+        results.append(calls[1](return_gathered=True))
+    for call, (y, gathered) in zip(calls, results, strict=True):
+        call.check(y)
+        assert_same_bits(gathered, torch.cat([x.values for x in call.xs]))
+
+
+@pytest.mark.ranks(2)
+def test_a_repeated_product_ends_in_the_norm(ctx):
+    first, second = two_of_a_form(Scatter, ctx, "sequential", [3, 2])
+    weight = random((WIDTH,))
+    first(norm_weight=place(ctx, weight))
+    with unplanned():
+        result = second(norm_weight=place(ctx, weight))
+    assert_same_bits(result.values, reference.rmsnorm(second.expected, weight)[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "algorithm", "sizes", "options"),
+    [
+        (Gather, "overlapped", [3, 2], {}),
+        (Gather, "staged", [3, 0], {}),
+        pytest.param(Gather, "staged", [64, 64], {"depth": 256}, marks=pytest.mark.gpu),
+        pytest.param(Scatter, "staged", [64, 64], {"depth": 256}, marks=pytest.mark.gpu),
+    ],
+)
+def test_products_that_cannot_be_repeated(ctx, kind, algorithm, sizes, options):
+    """They have counters, no rows, or on Hopper the tensor descriptors of an fp8 GEMM."""
+    if options:
+        need_fp8(ctx)
+        options = {**options, "width": 256, "scaling": ("row", "row")}
+    for call in two_of_a_form(kind, ctx, algorithm, sizes, **options):
+        call.check(call())
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("kind", [Gather, Scatter])
+def test_a_repeated_product_loses_no_gradient(ctx, kind):
+    call = kind(ctx, "sequential", [3])
+    call.weight = torch.nn.Parameter(call.weight)
+    with torch.no_grad():
+        call()
+        with unplanned():
+            call.check(call())
+    for _ in range(2):
+        (slope,) = torch.autograd.grad(call().sum(), call.weight)
+        assert torch.equal(slope, call.x.sum(0).expand_as(slope))

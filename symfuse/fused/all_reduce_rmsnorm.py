@@ -36,7 +36,7 @@ from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.teams import team_ranks
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
-from symfuse.runtime.tape import scratch_like
+from symfuse.runtime.tape import scratch
 
 _BY_MAIL = ("direct", "streamed")
 
@@ -122,7 +122,7 @@ def all_reduce_rmsnorm(
         elif mailed and algorithm in _BY_MAIL:
             launch_two_shot_norm(call, x, job, algorithm)
         else:
-            total = scratch_like(x)
+            total = scratch(torch.empty_like(x))
             launch_all_reduce(call, x, total, "sum", algorithm, job.agreed)
             job.launch_on(total, fabric.arch)
         return job.deliver()

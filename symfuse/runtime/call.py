@@ -19,7 +19,7 @@ from symfuse.runtime.parameters import Address
 from symfuse.runtime.recorder import describe
 from symfuse.runtime.sizes import ceil_div, format_size
 from symfuse.runtime.streams import StreamOrder, wait_interruptibly
-from symfuse.runtime.tape import TAPE
+from symfuse.runtime.tape import TAPE, Launch
 
 # All ones is a NaN in every other floating-point type that has one.
 _NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80}
@@ -151,7 +151,10 @@ class Call:
         """
         self._calls.streams.follow()
         self._calls.lent_workspace |= self._calls.streams.has_captured()
-        return self.fabric.heap.workspace
+        workspace = self.fabric.heap.workspace
+        if tape := TAPE.get():
+            tape.borrowed = range(workspace.data_ptr(), workspace.data_ptr() + len(workspace))
+        return workspace
 
     def lanes_for(self, mailbox_bytes: int) -> int:
         """How many lanes a program must pool to have mailboxes of this size."""
@@ -209,8 +212,8 @@ class Call:
             threads=threads,
         )
         self.launched = True
-        if (tape := TAPE.get()) and tape.launches:
-            tape.launches[-1].description = description
+        if (tape := TAPE.get()) and tape.steps and isinstance(last := tape.steps[-1], Launch):
+            last.description = description
 
 
 def _as_result(tensor: torch.Tensor) -> Result:

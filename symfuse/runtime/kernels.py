@@ -75,7 +75,8 @@ def launch(
             queue = _through_triton(compiled, programs, args, constants, words)
     queue(raw_stream(device))
     if tape := TAPE.get():
-        tape.launches.append(Launch(queue, words, addresses))
+        tape.steps.append(Launch(queue, words, addresses))
+        tape.complete &= TensorDescriptor not in map(type, args)  # Its address is in no word.
 
 
 def _through_triton(

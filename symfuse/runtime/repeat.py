@@ -2,11 +2,11 @@
 
 Checking and planning take the host many times as long as a small kernel runs. Both depend only on
 the call's *form*: its options, and its tensors' shapes, strides, types, alignment, overlaps and
-places in the heap. So the launches of a form's first call are kept, and later calls only put
-their own addresses in.
+places in the heap. So the steps of a form's first call are kept, and later calls only put their
+own tensors in.
 
-That is done only if the kernels touch all of the call's tensors and no others. A call that
-copies through a temporary fails that test, and is planned every time.
+That is done only if the steps touch all of the call's tensors, and no others but a borrowed
+workspace. A call that copies through a temporary fails that test, and is planned every time.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from symfuse.runtime.call import Call, Calls
 from symfuse.runtime.context import Context
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.parameters import extent
-from symfuse.runtime.tape import TAPE, Launch, Tape
+from symfuse.runtime.tape import TAPE, Launch, Tape, TorchCall
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -38,17 +38,28 @@ class _UnrepeatableError(Exception):
     pass
 
 
+class _Kernel(NamedTuple):
+    launch: Launch
+    places: list[tuple[int, int]]
+    """Those of its words that change, each with the tensor that goes there."""
+
+
+class _Function(NamedTuple):
+    function: Callable[..., object]
+    operands: list[_Maker]
+
+
 class _Script(NamedTuple):
     record: tuple[str, str, int]
+    borrows: bool
     allocations: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
     """Tensors are numbered: the arguments, then these."""
-    launches: list[tuple[Launch, list[tuple[int, int]]]]
-    """Each with the tensor that goes into each of its places."""
+    steps: list[_Kernel | _Function]
     result: _Maker
 
 
 def repeatable(operation: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For an operation that takes a `ctx`, and whose work on the device is all in its kernels."""
+    """For an operation that takes a `ctx`, and whose work on the device is all on its tape."""
     position = list(inspect.signature(operation).parameters).index("ctx")
 
     @functools.wraps(operation)
@@ -98,6 +109,7 @@ def _describe(values: Any, tensors: dict[int, torch.Tensor]) -> Hashable:
             tensors[id(value)] = value
             terms += value.shape, value.stride(), value.dtype, value.device
             terms += value.is_conj(), value.is_neg()
+            terms.append(value.requires_grad and torch.is_grad_enabled())
         elif kind is Context:
             terms.append(kind)
         elif kind is tuple or kind is list:
@@ -128,7 +140,8 @@ def _transcribe(tape: Tape, arguments: list[torch.Tensor], result: object) -> _S
     tensors = arguments + tape.scratch
     maker = _maker_of(result, tensors)
     numbers = {tensor.data_ptr(): i for i, tensor in enumerate(tensors)}
-    touched = {launch.words[place] for launch in tape.launches for place in launch.addresses}
+    touched = {at for step in tape.steps for at in _addresses(step) if at not in tape.borrowed}
+    touched.update(tensor.data_ptr() for tensor in tape.unread)
     fresh = tensors[len(arguments) :]
     if (
         not (tape.complete and tape.record)
@@ -136,11 +149,30 @@ def _transcribe(tape: Tape, arguments: list[torch.Tensor], result: object) -> _S
         or any(t.untyped_storage().nbytes() != t.nbytes for t in fresh)
     ):
         raise _UnrepeatableError
-    launches = [
-        (launch, [(p, numbers[launch.words[p]]) for p in launch.addresses if launch.words[p]])
-        for launch in tape.launches
-    ]
-    return _Script(tape.record, [(t.shape, t.stride(), t.dtype) for t in fresh], launches, maker)
+
+    def operand(view: torch.Tensor) -> _Maker:
+        if view.data_ptr() in tape.borrowed:
+            return _fixed(view)
+        if not view.numel():
+            raise _UnrepeatableError
+        number = numbers[view.data_ptr()]
+        return _reshaped(number, tensors[number], view)
+
+    def rewrite(step: Launch | TorchCall) -> _Kernel | _Function:
+        if isinstance(step, TorchCall):
+            return _Function(step.function, [*map(operand, step.tensors)])
+        places = zip(step.addresses, _addresses(step), strict=True)
+        return _Kernel(step, [(place, numbers[at]) for place, at in places if at and at in numbers])
+
+    allocations = [(t.shape, t.stride(), t.dtype) for t in fresh]
+    steps = [*map(rewrite, tape.steps)]
+    return _Script(tape.record, bool(tape.borrowed), allocations, steps, maker)
+
+
+def _addresses(step: Launch | TorchCall) -> list[int]:
+    if isinstance(step, TorchCall):
+        return [tensor.data_ptr() for tensor in step.tensors]
+    return [step.words[place] for place in step.addresses]
 
 
 def _maker_of(result: Any, tensors: list[torch.Tensor]) -> _Maker:
@@ -153,7 +185,7 @@ def _maker_of(result: Any, tensors: list[torch.Tensor]) -> _Maker:
                 return operator.itemgetter(number)
         for number, tensor in enumerate(tensors):
             if tensor.nbytes and tensor.untyped_storage() is result.untyped_storage():
-                return _view_of(number, tensor, result)
+                return _scale_view(number, tensor, result)
         tensors.append(result)
         return operator.itemgetter(len(tensors) - 1)
     kind = type(result)
@@ -164,7 +196,22 @@ def _maker_of(result: Any, tensors: list[torch.Tensor]) -> _Maker:
     return lambda tensors: kind(*[make(tensors) for make in makers])
 
 
-def _view_of(number: int, tensor: torch.Tensor, view: torch.Tensor) -> _Maker:
+def _fixed(view: torch.Tensor) -> _Maker:
+    with torch.inference_mode(False):  # A later call may write to it outside that mode.
+        place = view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
+        fixed = torch.empty(0, dtype=view.dtype, device=view.device).set_(*place)
+    return lambda _: fixed
+
+
+def _reshaped(number: int, tensor: torch.Tensor, view: torch.Tensor) -> _Maker:
+    """`view` starts where `tensor` does, and must be all of it."""
+    if len({(t.dtype, extent(t), t.is_conj(), t.is_neg()) for t in (tensor, view)}) > 1:
+        raise _UnrepeatableError
+    shape, strides = view.shape, view.stride()
+    return lambda tensors: tensors[number].detach().as_strided(shape, strides)
+
+
+def _scale_view(number: int, tensor: torch.Tensor, view: torch.Tensor) -> _Maker:
     """A static scale is returned in the shape `[1]`, whichever it was given in."""
     if view.shape != (1,) or tensor.numel() != 1 or tensor.data_ptr() != view.data_ptr():
         raise _UnrepeatableError
@@ -178,13 +225,19 @@ def _perform(script: _Script, calls: Calls, tensors: list[torch.Tensor], starts:
             tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=fabric.device))
             starts.append(tensors[-1].data_ptr())
         stream = calls.streams.follow()
-        for launch, places in script.launches:
+        if script.borrows:
+            call.borrow_workspace()
+        for step in script.steps:
+            if isinstance(step, _Function):
+                step.function(*[make(tensors) for make in step.operands])
+                continue
+            launch, places = step
             words = launch.words
             for place, number in places:
                 words[place] = starts[number]
             if launch.description:
                 words[_SIGNATURE] = fabric.board.sign(calls.count, launch.description)
             launch.queue(stream)
-            call.launched = True
+            call.launched |= launch.description is not None
         call.record(path, nbytes)
     return script.result(tensors)

@@ -16,6 +16,7 @@ from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context
+from symfuse.runtime.tape import off_tape, scratch, unread
 
 
 class Factors(NamedTuple):
@@ -52,7 +53,7 @@ class GatherCall:
         self.shards, leading = _row_shards(x, self.sizes), (sum(self.sizes), *x.shape[1:-1])
         self.result = _output(out, (*leading, len(weight)), dtype, product)
         self.own = planes_of(product.x)
-        self.gathered = [plane.new_empty(*leading, plane.shape[1]) for plane in self.own]
+        self.gathered = [scratch(plane.new_empty(*leading, plane.shape[1])) for plane in self.own]
         values, scales = as_matrix(self.gathered[0]), as_matrix(self.gathered[-1])
         self.product = product._replace(x=product.x._replace(data=values, scales=scales))
         self.agreed: dict[str, Any] = {
@@ -89,7 +90,12 @@ class ScatterCall:
         shape = (self.sizes[ctx.rank], *x.shape[1:-1], len(weight))
         self.result = _output(out if norm.weight is None else None, shape, dtype, product)
         self.norm = _norm_of(call, self.result.buffer, norm, out)
-        self.product = product._replace(bias=None) if ctx.rank else product  # It counts once.
+        if self.norm:
+            scratch(self.result.buffer)
+        self.product = product
+        if bias is not None and ctx.rank:  # It counts once.
+            self.product = product._replace(bias=None)
+            unread(bias)
         self.nbytes = len(product.x.data) * len(weight) * dtype.itemsize
         self.agreed: dict[str, Any] = {
             **(self.norm.agreed if self.norm else {}),
@@ -111,6 +117,7 @@ def is_tracked(*inputs: Tensor | None, **obstacles: object) -> bool:
                 f"an input requires a gradient, but a call with {name} has none: "
                 "leave it out, or use torch.no_grad()"
             )
+    off_tape()
     return True
 
 

@@ -15,9 +15,11 @@ from symfuse.fused.matmul.scatter import SCATTERS
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 
 
+@repeatable
 @may_span
 def all_gather_matmul(
     x: Tensor,
@@ -52,6 +54,7 @@ def all_gather_matmul(
     return deliver_gathered(job, ctx, return_gathered)
 
 
+@repeatable
 @may_span
 def matmul_reduce_scatter(
     x: Tensor,

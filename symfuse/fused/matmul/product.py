@@ -32,6 +32,7 @@ from symfuse.runtime.device.target import admit_next_kernel, await_stream
 from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
+from symfuse.runtime.tape import on_tape
 
 DTYPES = (*FLOATS, E4M3FN.dtype, E4M3FNUZ.dtype)
 _EVERY_ROW = 1 << 30  # As the rows that share a scale: there is only one.
@@ -222,13 +223,18 @@ def _launch_tiles(product: Product, out: torch.Tensor, arch: Arch) -> None:
     )
 
 
+def _torch_gemm(
+    out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
 def multiply(product: Product, out: torch.Tensor, arch: Arch) -> None:
     """Queue the whole product, on all of the GPU. It waits for no peer."""
-    x, weight, bias = product
-    if x.storage.form:  # PyTorch's scaled GEMM takes only some shapes and pairs of formats.
-        if out.numel():
-            _launch_tiles(product, out, arch)
-    elif bias is None:
-        torch.mm(x.data, weight.data.T, out=out)
-    else:
-        torch.addmm(bias, x.data, weight.data.T, out=out)
+    if not product.x.storage.form:
+        on_tape(_torch_gemm, out, *product.tensors())
+    elif out.numel():  # PyTorch's scaled GEMM takes only some shapes and pairs of formats.
+        _launch_tiles(product, out, arch)

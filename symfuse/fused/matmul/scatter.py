@@ -40,6 +40,7 @@ from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
 from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
+from symfuse.runtime.tape import scratch
 
 _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
 
@@ -180,7 +181,7 @@ def _sequential(
         launch_scatter(call, term, total, elements, "sum", route, agreed)
 
     if route != "direct":
-        reduce(product, out.new_empty(rows, width), out)
+        reduce(product, scratch(out.new_empty(rows, width)), out)
         return
     workspace = call.borrow_workspace().view(out.dtype)
     for start in range(0, width, panel):

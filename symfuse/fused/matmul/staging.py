@@ -20,6 +20,7 @@ from symfuse.runtime.device.link import Link, Scalar, pick
 from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.parameters import Ints
 from symfuse.runtime.sizes import next_power_of_2, round_up
+from symfuse.runtime.tape import on_tape
 
 BATCH = 8
 """Rows that a program copies at once. It divides the rows of every tile."""
@@ -77,7 +78,7 @@ def stage(
     for start in range(0, max(*shards.counts, 1), step):
         for plane, rows in zip(planes, own, strict=True):
             part = rows[start : start + step].view(-1)
-            plane.staged[: len(part)].copy_(part)
+            on_tape(torch.Tensor.copy_, plane.staged[: len(part)], part)
         counts = [min(max(count - start, 0), step) for count in shards.counts]
         places = Ints(first + start for first in shards.offsets)
         yield Window(sum(counts), Parts.adjacent(counts).offsets, places), tuple(planes)
