@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import symfuse
 from multigpu_tests.calls import HIDDEN, PATHS, Call
@@ -176,3 +177,29 @@ def test_a_repeated_product_loses_no_gradient(ctx, kind):
     for _ in range(2):
         (slope,) = torch.autograd.grad(call().sum(), call.weight)
         assert torch.equal(slope, call.x.sum(0).expand_as(slope))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_static_scale_replaces_the_scale_of_an_input(ctx, as_tensor):
+    need_fp8(ctx)
+    call = Scatter(ctx, "sequential", [1], scaling=("tensor", "row"))
+    weight, scales = place(ctx, random((WIDTH,))), call.options["x_scales"]
+    quant = symfuse.Quant("fp8_static", scales.new_full([1], 0.5) if as_tensor else 0.5)
+    values = torch.empty(1, WIDTH, dtype=call.x.dtype, device=ctx.device)
+    for _ in range(2):
+        scales.fill_(2)
+        assert call(norm_weight=weight, quant=quant, out=(values, scales)).scales.item() == 0.5
+
+
+@pytest.mark.ranks(1)
+def test_selective_checkpointing_of_a_new_form(new_context):
+    ctx = new_context()
+    x = torch.ones(2, 8, device=ctx.device)
+    weight = torch.zeros_like(x, requires_grad=True)
+    y = checkpoint(
+        lambda: (symfuse.all_reduce(x, ctx) * weight).sin(),
+        use_reentrant=False,
+        context_fn=lambda: create_selective_checkpoint_contexts([]),
+    )
+    assert torch.equal(torch.autograd.grad(y.sum(), weight)[0], x)

@@ -12,7 +12,7 @@ from symfuse.fused.rows import Matrix, Rows, planes_of
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
 from symfuse.runtime.sizes import round_up
-from symfuse.runtime.tape import off_tape
+from symfuse.runtime.tape import off_tape, on_tape
 
 OutLike = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None] | None
 
@@ -133,8 +133,13 @@ class Planes:
         if isinstance(self._given, torch.Tensor):
             scale = self._given.view(1)
         else:
+            off_tape()
             scale = torch.full((1,), self._given, dtype=torch.float32, device=device)
-        return scale if self._out_scales is None else self._out_scales.copy_(scale)
+        if self._out_scales is None:
+            return scale
+        if self._out_scales.data_ptr() != scale.data_ptr():
+            on_tape(torch.Tensor.copy_, self._out_scales, scale)
+        return self._out_scales
 
 
 def _unpack(out: OutLike, form: Format | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:

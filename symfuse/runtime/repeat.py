@@ -67,6 +67,8 @@ def repeatable(operation: Callable[_P, _R]) -> Callable[_P, _R]:
         ctx = args[position] if len(args) > position else options.get("ctx")
         if type(ctx) is not Context or (calls := ctx._calls) is None:
             return operation(*args, **options)
+        if torch._C._len_torch_dispatch_stack():  # Checkpointing must see the same ops each time.
+            return operation(*args, **options)
         found: dict[int, torch.Tensor] = {}
         try:
             terms = _describe((*args, *options.values()), found)

@@ -16,7 +16,7 @@ from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context
-from symfuse.runtime.tape import off_tape, scratch, unread
+from symfuse.runtime.tape import scratch, unread
 
 
 class Factors(NamedTuple):
@@ -117,7 +117,6 @@ def is_tracked(*inputs: Tensor | None, **obstacles: object) -> bool:
                 f"an input requires a gradient, but a call with {name} has none: "
                 "leave it out, or use torch.no_grad()"
             )
-    off_tape()
     return True
 
 

@@ -49,6 +49,7 @@ from symfuse.runtime.device.progress import (
 from symfuse.runtime.errors import HeapExhaustedError
 from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2, round_up
+from symfuse.runtime.tape import off_tape
 
 _BATCH = tl.constexpr(BATCH)
 _PROGRAMS_PER_PULLER = 8  # Of a whole GPU, that keeps a megabyte in flight: enough for its links.
@@ -161,6 +162,7 @@ def _queue(call: Call, window: Window, height: int) -> Queue:
     first = ceil_div(start, height)
     own = max((blocks if stop == window.rows else stop // height) - first, 0)
     length = round_up(blocks + 1, 2)  # Each row is then aligned, and picks the same kernel.
+    off_tape()
     counters = torch.zeros(3, length, dtype=torch.int64, device=fabric.device)
     return Queue(blocks, first, own, fabric.programs // _PROGRAMS_PER_PULLER, *counters)
 

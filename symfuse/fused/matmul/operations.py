@@ -17,6 +17,7 @@ from symfuse.fused.quant.formats import QuantLike
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
+from symfuse.runtime.tape import off_tape
 
 
 @repeatable
@@ -103,6 +104,7 @@ def matmul_reduce_scatter(
 def deliver_gathered(job: GatherCall, ctx: Context, return_gathered: bool) -> Any:
     given, y, gathered = job.given, job.result.deliver(), job.gathered
     if job.tracked:
+        off_tape()
         done = _Forward((y, *gathered), ctx, job.sizes)
         y, gathered[0] = _Gathered.apply(given.x, given.weight, given.bias, done)
     if not return_gathered:
@@ -114,6 +116,7 @@ def deliver_scattered(job: ScatterCall, ctx: Context) -> Tensor:
     given, y = job.given, job.result.deliver()
     if not job.tracked:
         return y
+    off_tape()
     return _Scattered.apply(given.x, given.weight, given.bias, _Forward((y,), ctx, job.sizes))
 
 

@@ -40,7 +40,7 @@ from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
 from symfuse.runtime.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
-from symfuse.runtime.tape import scratch
+from symfuse.runtime.tape import off_tape, scratch
 
 _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
 
@@ -191,6 +191,7 @@ def _sequential(
         term = workspace[: rows * columns].view(rows, columns)
         reduce(product.columns(start, start + columns), term, total)
         if total is not out:
+            off_tape()
             target.copy_(total)
 
 
