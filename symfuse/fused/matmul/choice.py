@@ -7,9 +7,9 @@ from symfuse.runtime.fabric import Fabric
 
 MATMUL_ALGORITHMS = ("overlapped", "sequential")
 
-# At 8192 rows of Llama-70B on an H100, the overlapped gather takes up to 40% longer than the bare
-# GEMM, and the scatter up to 85%. The gather loses more with fewer rows. By the data sheets,
-# NVLink takes 16% of the GEMM's time at 4 ranks and 38% at 8, and PCIe about three times that.
+# These are estimates. At 8192 rows of Llama-70B on a shared H100, the overlapped gather takes 10 to
+# 56% longer than the bare GEMMs, and the scatter 55 to 73%. By the data sheets, NVLink takes 16% of
+# the GEMM's time at 4 ranks and 38% at 8, and PCIe about three times that.
 _OVERLAP_ROWS = 4096
 _PCIE_RANKS = 4
 _NVLINK_GATHER_RANKS = 8
