@@ -2,9 +2,9 @@
  *
  * The ranks make a sequence of calls, each of any kind and on any grid. Spin tries every
  * such sequence in every interleaving. It finds data that is read early or stale, data that is
- * overwritten before it is read, and deadlock. tests/test_model.py runs it; by hand:
+ * overwritten before it is read, and deadlock. tests/runtime/test_model.py runs it; by hand:
  *
- *     spin -DRANKS=3 -DLANES=1 -DFLAW=NO_WIPE -search protocols.pml
+ *     spin -DRANKS=3 -DCHANNELS=1 -DFLAW=NO_WIPE -search protocols.pml
  *
  * Each inline names the function in symfuse/runtime/device that it stands for. Signals have no
  * signature here, which is the worst case: a replayed graph repeats its signatures.
@@ -13,8 +13,8 @@
 #ifndef RANKS
 #define RANKS 2
 #endif
-#ifndef LANES
-#define LANES 2
+#ifndef CHANNELS
+#define CHANNELS 2
 #endif
 #ifndef CALLS
 #define CALLS 0 /* How many calls there are, or 0 for no end. */
@@ -33,7 +33,7 @@ mtype = {
     DIRECT,    /* Input and output are on the heap. */
     PULL,      /* Only the input is. */
     PUSH,      /* Only the output is. */
-    POOLED,    /* One program has every lane's mailboxes. */
+    POOLED,    /* One program has every channel's mailboxes. */
     STAGED     /* Peers read the workspace, as in all_gather_matmul. */
 }
 
@@ -75,7 +75,7 @@ mtype = {
 #define FIRST_EPOCH (CALLS -> 2 : 0)
 #define FIRST_TAG (CALLS -> 2 : 0)
 
-#define CELLS (LANES * 2 * RANKS)
+#define CELLS (CHANNELS * 2 * RANKS)
 
 typedef Rank {
     /* Its memory. A packet and a mailbox hold no data, only whether it has yet to be read. */
@@ -96,10 +96,10 @@ Rank ranks[RANKS];
 
 mtype newest_kind;
 byte newest_grid, calls;
-bool spoiled[LANES]; /* This lane has read the tensor of a rank that had given up on the call. */
+bool spoiled[CHANNELS]; /* This channel has read the tensor of a rank that had given up on the call. */
 
 #define own ranks[rank]
-#define cell(turn, source) ((lane * 2 + (turn)) * RANKS + (source))
+#define cell(turn, source) ((channel * 2 + (turn)) * RANKS + (source))
 #define peer(step) ((rank + (step)) % RANKS)
 #if RANKS == 2
 #define all_peers(holds) holds(peer(1))
@@ -179,11 +179,11 @@ inline restart_tags() {
     unless_flaw(NO_BARRIER_AFTER_WIPE)
 }
 
-/* addresses.py. A program that pools lanes has mailboxes of several cells, laid out anew. */
+/* addresses.py. A program that pools channels has mailboxes of several cells, laid out anew. */
 
-#define width (kind == POOLED || FLAW == MAILBOXES_FOLLOW_GRID -> LANES / own.grid : 1)
+#define width (kind == POOLED || FLAW == MAILBOXES_FOLLOW_GRID -> CHANNELS / own.grid : 1)
 #define mailbox(turn, source) \
-    (lane * 2 * RANKS + ((FLAW == ONE_MAILBOX -> 0 : (turn) & 1) * RANKS + source) * width)
+    (channel * 2 * RANKS + ((FLAW == ONE_MAILBOX -> 0 : (turn) & 1) * RANKS + source) * width)
 
 inline fill_outbox(p) {
     ranks[p].staged = false;
@@ -214,7 +214,7 @@ inline mail() {
 inline on_peer(p) {
     assert(in_this_call(p) || ranks[p].failed);
     assert(kind != STAGED || ranks[p].staged && own.staged || ranks[p].failed);
-    spoiled[lane] = spoiled[lane] || !in_this_call(p)
+    spoiled[channel] = spoiled[channel] || !in_this_call(p)
 }
 
 inline access_in_place() { d_step { each_peer(on_peer) } }
@@ -223,18 +223,18 @@ inline access_in_place() { d_step { each_peer(on_peer) } }
 
 inline finish() {
     kind = 0;
-    own.running = own.running & ~(1 << lane);
+    own.running = own.running & ~(1 << channel);
     if :: !own.running -> own.kind = 0; own.grid = 0; own.staged = false :: else fi
 }
 
-/* Program `lane` of every kernel on one rank. Its locals are the lane's state word. */
-active [RANKS * LANES] proctype program() {
-    byte rank = _pid / LANES, lane = _pid % LANES, epoch = FIRST_EPOCH, tag = FIRST_TAG, i;
+/* Program `channel` of every kernel on one rank. Its locals are the channel's state word. */
+active [RANKS * CHANNELS] proctype program() {
+    byte rank = _pid / CHANNELS, channel = _pid % CHANNELS, epoch = FIRST_EPOCH, tag = FIRST_TAG, i;
     mtype kind;
 
 end:
     do
-    :: d_step { own.running & (1 << lane) -> kind = (own.failed -> 0 : own.kind) } /* begin */
+    :: d_step { own.running & (1 << channel) -> kind = (own.failed -> 0 : own.kind) } /* begin */
         if
         :: !kind -> goto fail
         :: kind == BARRIER -> barrier()
@@ -249,7 +249,7 @@ end:
         :: kind == POOLED ->
             unless_flaw(NO_BARRIER_BEFORE_POOLING); mail(); unless_flaw(NO_BARRIER_AFTER_POOLING)
         fi;
-        d_step { assert(!spoiled[lane]); finish() }
+        d_step { assert(!spoiled[channel]); finish() }
     od;
 
 #if TIMEOUTS
@@ -278,7 +278,7 @@ inline pick_call() {
     fi;
     if
     :: newest_grid = 1
-    :: LANES > 1 && newest_kind != POOLED -> newest_grid = LANES
+    :: CHANNELS > 1 && newest_kind != POOLED -> newest_grid = CHANNELS
     fi
 }
 
@@ -290,7 +290,7 @@ inline leave_behind(p) { ranks[p].behind = true }
 
 /* A rank's stream starts a kernel once the one before has ended. The first there picks the call. */
 active [RANKS] proctype stream() {
-    byte rank = _pid - RANKS * LANES, i;
+    byte rank = _pid - RANKS * CHANNELS, i;
 
 end:
     do

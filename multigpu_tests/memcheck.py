@@ -6,16 +6,16 @@ import time
 import torch
 
 import symfuse
-from multigpu_tests import calls, products
+from multigpu_tests import calls, gemms
+from multigpu_tests.fused.test_dispatch import Traffic
+from multigpu_tests.fused.test_moe import Layer
 from multigpu_tests.helpers import mine, per_rank, place
-from multigpu_tests.hosts import spanning
-from multigpu_tests.test_dispatch import Traffic
-from multigpu_tests.test_moe import Layer
+from multigpu_tests.nodes import spanning
 from tests import reference
 from tests.experts import normal, random_model
 from tests.formats import as_quant, assert_same_quantized
 from tests.reference import Format
-from tests.reference.hosts import reduce_across
+from tests.reference.nodes import reduce_across
 from tests.tensors import assert_same_bits, random
 
 
@@ -58,15 +58,15 @@ def experts(ctx):
 
 
 def matmuls(ctx):
-    for kind, algorithm in products.PATHS:
+    for kind, algorithm in gemms.PATHS:
         call = kind(ctx, algorithm, [5, 23], bias=True)
         call.check(call())
     scaled = {"depth": 136, "width": 130, "scaling": ("tensor", "row"), "bias": True}
-    call = products.Gather(ctx, "sequential", [4, 3], **scaled)
+    call = gemms.Gather(ctx, "sequential", [4, 3], **scaled)
     call.check(call())
 
 
-def two_hosts(ctx):
+def two_nodes(ctx):
     with spanning(symfuse.Context, "ab", device=ctx.device, timeout=120, programs=4) as apart:
         xs = per_rank(apart, (7, 77))
         assert_same_bits(symfuse.all_reduce(mine(apart, xs), apart), reduce_across(xs, "ab"))
@@ -79,7 +79,7 @@ def overrun(ctx):
     call()
 
 
-FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, matmuls, two_hosts)
+FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, matmuls, two_nodes)
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from multigpu_tests.launchers.test_launchers import SYMFUSE_RUN, finish
 from multigpu_tests.test_docs import STANDALONE, programs
-from multigpu_tests.test_launchers import SYMFUSE_RUN, finish
 
 pytestmark = pytest.mark.tooling
 

@@ -8,7 +8,7 @@ import pytest
 
 import symfuse
 from multigpu_tests import memcheck
-from symfuse.runtime import kernels
+from symfuse.runtime.launch import kernels
 
 
 @pytest.mark.slow

@@ -1,14 +1,11 @@
 """Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap."""
 
-from symfuse import hosts as _hosts  # noqa: F401  (it serves groups that span hosts)
+from symfuse import multinode as _hosts  # noqa: F401  (it serves groups that span hosts)
 from symfuse.comms.all_gather import all_gather
 from symfuse.comms.all_to_all import all_to_all
 from symfuse.comms.barrier import barrier
 from symfuse.comms.broadcast import broadcast
 from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.all_gather_quant import all_gather_quant
-from symfuse.fused.all_reduce_quant import all_reduce
-from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
 from symfuse.fused.matmul.modules import ColumnParallelLinear, RowParallelLinear
 from symfuse.fused.matmul.operations import all_gather_matmul, matmul_reduce_scatter
 from symfuse.fused.moe.combine import combine
@@ -19,10 +16,13 @@ from symfuse.fused.moe.module import MoE
 from symfuse.fused.moe.routing import DispatchHandle, moe_heap_size
 from symfuse.fused.moe.shared import shared_expert
 from symfuse.fused.moe.weights import quantize_experts
-from symfuse.fused.norm import NormResult
+from symfuse.fused.norm.all_reduce import all_reduce_rmsnorm
+from symfuse.fused.norm.reduce_scatter import reduce_scatter_rmsnorm
+from symfuse.fused.norm.rmsnorm import NormResult
+from symfuse.fused.quant.all_gather import all_gather_quant
+from symfuse.fused.quant.all_reduce import all_reduce
 from symfuse.fused.quant.formats import Quant, is_supported
-from symfuse.fused.quantize import dequantize, quantize
-from symfuse.fused.reduce_scatter_rmsnorm import reduce_scatter_rmsnorm
+from symfuse.fused.quant.local import dequantize, quantize
 from symfuse.integrations import ops as _ops  # noqa: F401  (it defines the custom ops)
 from symfuse.integrations.backend import group as _backend
 from symfuse.integrations.backend.access import group_context, group_stats

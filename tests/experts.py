@@ -53,7 +53,7 @@ class Model(NamedTuple):
         """Check the first product's `hidden`, and give each expert's exact result from there."""
         exact = activations(x, self.w1, self.w2, self.experts.activation, self.dtype, given)
         seen, allowed = hidden.data.cpu().double(), 2**-7 * exact.abs().amax(-1, keepdim=True)
-        if hidden.storage.form:
+        if hidden.storage.format:
             steps = hidden.scales.cpu().double()
             width = seen.shape[-1]
             seen *= steps.repeat_interleave(hidden.storage.group or width, -1)[..., :width]

@@ -12,13 +12,13 @@ import torch.distributed as dist
 import triton
 
 import symfuse
-from symfuse.runtime import kernels
 from symfuse.runtime.arch import ARCHITECTURES
-from symfuse.runtime.board import Board, board_bytes
-from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.heap import Heap
+from symfuse.runtime.faults.status import StatusPage, status_bytes
+from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.memory.cpu import CpuProvider, HostRegion
-from symfuse.runtime.parameters import Ints
+from symfuse.runtime.memory.heap import Heap
+from symfuse.runtime.startup.connect import Communicator
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Built:
 def offline_context(arch_name, world_size, slot_bytes=256 << 10):
     """Rank 0 of a world on that architecture, and the list of kernels that its calls build."""
     arch, built, heap = ARCHITECTURES[arch_name], [], HostRegion(256 << 20)
-    fabric = Fabric(
+    comm = Communicator(
         world_size=world_size,
         arch=arch,
         programs=16,
@@ -61,10 +61,10 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
         provider=CpuProvider(),
         heap=Heap(heap, 256 << 20),
         signal_region=None,
-        board=Board(mmap.mmap(-1, board_bytes(world_size)), 0, world_size, 1),
+        status=StatusPage(mmap.mmap(-1, status_bytes(world_size)), 0, world_size, 1),
         heaps=Ints([heap.address] * world_size),
         signals=Ints([0] * world_size),
-        board_address=0,
+        status_address=0,
         mappings=ExitStack(),
     )
 
@@ -72,8 +72,8 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
         built.append(Built(kernels.build(kernel, args, constants, arch, threads)))
 
     with (
-        mock.patch("symfuse.runtime.context.connect", return_value=fabric),
-        mock.patch("symfuse.fused.quantize.arch_of", return_value=arch),
+        mock.patch("symfuse.runtime.context.connect", return_value=comm),
+        mock.patch("symfuse.fused.quant.local.arch_of", return_value=arch),
         mock.patch("symfuse.fused.moe.mlp.arch_of", return_value=arch),
         mock.patch.object(kernels, "launch", build),
     ):

@@ -13,7 +13,7 @@ from symfuse.bench.options import DECODE_STEP, FLAWS, OPERATIONS, PEERS, SOAK, T
 from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
 from symfuse.fused.moe.weights import WEIGHT_FORMATS
 from symfuse.runtime.sizes import parse_size
-from symfuse.runtime.tuning import ALGORITHMS
+from symfuse.runtime.startup.tuning import ALGORITHMS
 
 PRESETS: dict[str, dict[str, Any]] = {
     "deepseek-v3": {"hidden": 7168, "quant": "fp8_per_group", "rows": [1, 8, 128, 1024, 8192]},

@@ -5,7 +5,7 @@ import math
 from symfuse.bench.options import TUNABLE
 from symfuse.bench.report import Point, Report
 from symfuse.bench.table import short_size
-from symfuse.runtime import tuning
+from symfuse.runtime.startup import tuning
 
 # A new algorithm must win by more than the noise, or the table would flip between near equals.
 _MARGIN = 1.03

@@ -21,7 +21,7 @@ from symfuse.bench.peers.pytorch import PyTorch
 from symfuse.bench.report import Report
 from symfuse.bench.team import Team, UnavailableError
 from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
-from symfuse.runtime.tuning import ALGORITHMS
+from symfuse.runtime.startup.tuning import ALGORITHMS
 
 _MIB = 2**20
 

@@ -17,7 +17,7 @@ from symfuse.comms.arguments import (
 )
 from symfuse.comms.cost import choose
 from symfuse.comms.move import Move, launch_move, move_costs
-from symfuse.comms.plan import Parts
+from symfuse.comms.schedule import Parts
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
@@ -48,7 +48,7 @@ def all_gather(
         if overlap(x, gathered) and not in_place:
             x = x.clone()
 
-        costs = move_costs(call.fabric, max(shards.counts), heap_offset(call, gathered) is not None)
+        costs = move_costs(call.comm, max(shards.counts), heap_offset(call, gathered) is not None)
         launch_move(
             call,
             Move(x, gathered, Parts.overlaid([x.nbytes] * ctx.world_size), shards),

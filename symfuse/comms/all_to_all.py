@@ -20,15 +20,15 @@ from symfuse.comms.arguments import (
     split_sizes,
 )
 from symfuse.comms.cost import Cost, choose
-from symfuse.comms.move import Move, launch_move, move_costs, move_pieces
-from symfuse.comms.plan import Parts, Schedule, copy_tiling, mailbox_bytes
+from symfuse.comms.move import Move, launch_move, move_chunks, move_costs
+from symfuse.comms.schedule import Parts, Schedule, copy_tiling, staging_bytes
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
+from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, with_fault
-from symfuse.runtime.layout import Fault
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
 
@@ -46,12 +46,12 @@ def _compare_sizes(
         longest = tl.maximum(longest, sends.counts[rank] * UNIT)
     if healthy(link):
         for rank in tl.static_range(WORLD):
-            tl.store(outbox(link, rank, tl.int64), sends.counts[rank] * UNIT)
-            tl.store(outbox(link, rank, tl.int64) + 1, longest)
+            tl.store(send_buffer(link, rank, tl.int64), sends.counts[rank] * UNIT)
+            tl.store(send_buffer(link, rank, tl.int64) + 1, longest)
     link = barrier(link)
     if healthy(link):
         for rank in tl.static_range(WORLD):
-            announced = inbox(link, rank, tl.int64)
+            announced = recv_buffer(link, rank, tl.int64)
             link = with_fault(
                 link, tl.load(announced) != receives.counts[rank] * UNIT, _SIZES, rank
             )
@@ -74,20 +74,20 @@ def _unequal_kernel(
     if healthy(link):
         # Ranks may differ in their unit, so the schedule is settled in bytes.
         share = tl.cdiv(tl.cdiv(longest, tl.num_programs(0)), 4096) * 4096
-        piece = tl.minimum(tl.maximum(share, 4096), most)
-        schedule = Schedule(piece // UNIT, tl.cdiv(longest, UNIT))
-        link = move_pieces(link, x, out, sends, receives, schedule, False, TILING)
+        chunk = tl.minimum(tl.maximum(share, 4096), most)
+        schedule = Schedule(chunk // UNIT, tl.cdiv(longest, UNIT))
+        link = move_chunks(link, x, out, sends, receives, schedule, False, TILING)
     finish(link)
 
 
 def _launch_unequal(call: Call, move: Move, agreed: dict[str, object]) -> None:
     """A rank knows only its own sizes, so the grid is the largest and the kernel finds the rest."""
-    fabric, unit = call.fabric, move.unit_bytes()
+    comm, unit = call.comm, move.unit_bytes()
     x, out, sends, receives = move.arguments(unit)
     call.launch(
         _unequal_kernel,
-        fabric.programs,
-        *(x, out, sends, receives, mailbox_bytes(fabric)),
+        comm.programs,
+        *(x, out, sends, receives, staging_bytes(comm)),
         agreed=agreed,
         results=[move.out],
         UNIT=unit,
@@ -145,13 +145,13 @@ def all_to_all(
         slice_bytes = math.prod(x.shape[1:]) * x.itemsize
         sends = Parts.adjacent([size * slice_bytes for size in send_sizes])
         receives = Parts.adjacent([size * slice_bytes for size in recv_sizes])
-        costs = move_costs(call.fabric, max(sends.counts), heap_offset(call, received) is not None)
+        costs = move_costs(call.comm, max(sends.counts), heap_offset(call, received) is not None)
         if not equal:
             unknown = "with sizes, a rank does not know its peers' layouts"
             costs = {"packets": unknown, "direct": unknown, "streamed": Cost(2, 2, x.nbytes)}
         algorithm = choose(call, algorithm, x.nbytes, costs)
 
-        # In place, a piece leaves before its replacement is copied in, unless peers push.
+        # In place, a chunk leaves before its replacement is copied in, unless peers push.
         if overlap(x, received) and not (equal and coincide(x, received) and algorithm != "direct"):
             x = x.clone()
         move = Move(x, received, sends, receives)

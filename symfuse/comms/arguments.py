@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from symfuse.runtime.call import Call
-from symfuse.runtime.parameters import extent
+from symfuse.runtime.launch.parameters import extent
 from symfuse.runtime.sizes import shard_range
 
 
@@ -64,7 +64,7 @@ def split_sizes(name: str, sizes: Sequence[int], total: int, world_size: int) ->
 
 def gather_sizes(call: Call, sizes: Sequence[int] | None, own: int) -> tuple[int, ...]:
     """Every rank's size in a gather to which this rank brings `own`."""
-    rank, world_size = call.fabric.rank, call.fabric.world_size
+    rank, world_size = call.comm.rank, call.comm.world_size
     checked = (own,) * world_size if sizes is None else check_sizes("sizes", sizes, world_size)
     if checked[rank] != own:
         raise ValueError(f"sizes[{rank}] is {checked[rank]}, but x has {own} along that dimension")
@@ -95,7 +95,7 @@ def dense(x: torch.Tensor, dim: int = 0) -> torch.Tensor:
 
 def heap_offset(call: Call, tensor: torch.Tensor) -> int | None:
     """Where peers find their counterpart of `tensor`, or None if it is not on the heap."""
-    return call.fabric.heap.offset_of(tensor) if tensor.numel() else 0
+    return call.comm.heap.offset_of(tensor) if tensor.numel() else 0
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -13,9 +13,8 @@ import triton.language as tl
 from symfuse.comms.arguments import Output, check_tensor, dense, heap_offset, shard_sizes
 from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
 from symfuse.comms.move import Move, launch_move, words_of
-from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.routes import (
-    Piece,
+    Chunk,
     collect,
     copy_each,
     count_of,
@@ -26,6 +25,14 @@ from symfuse.comms.routes import (
     source_on,
     stride,
     target_on,
+)
+from symfuse.comms.schedule import (
+    Parts,
+    Route,
+    Schedule,
+    copy_tiling,
+    stream_schedule,
+    vector_width,
 )
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
@@ -50,20 +57,20 @@ def _relay_kernel(
     if DIRECT:
         link = barrier(link)  # The source's x is ready, and every other x is free.
     for start in range(first_start(schedule), schedule.longest, stride(schedule)):
-        piece = Piece(shards, start, schedule.piece)
-        own = offset_of(piece, frame.rank) * TILING.width
+        chunk = Chunk(shards, start, schedule.chunk)
+        own = offset_of(chunk, frame.rank) * TILING.width
         if not DIRECT:
-            link = scatter(link, x, Piece(shards, start, piece.size * (frame.rank == src)), TILING)
+            link = scatter(link, x, Chunk(shards, start, chunk.size * (frame.rank == src)), TILING)
         if healthy(link):
             ranks, live = ranks_from(link, 0)
             sources = source_on(link, src, x, own, DIRECT) + tl.zeros_like(ranks)
-            counts = tl.where(live & (ranks != src), count_of(piece, frame.rank), 0)
+            counts = tl.where(live & (ranks != src), count_of(chunk, frame.rank), 0)
             copy_each(
-                link, sources, target_on(link, ranks, x, own, DIRECT), counts, piece.size, TILING
+                link, sources, target_on(link, ranks, x, own, DIRECT), counts, chunk.size, TILING
             )
         if not DIRECT:
             link = barrier(link)
-            collect(link, x, Piece(shards, start, piece.size * (frame.rank != src)), TILING)
+            collect(link, x, Chunk(shards, start, chunk.size * (frame.rank != src)), TILING)
     if DIRECT:
         link = barrier(link)  # Every peer has read the source's x and written the others.
     finish(link)
@@ -77,15 +84,15 @@ def _relay(
     algorithm: str,
     agreed: dict[str, object],
 ) -> None:
-    fabric, direct = call.fabric, algorithm == "direct"
+    comm, direct = call.comm, algorithm == "direct"
     unit = vector_width(1, Parts.overlaid([x.nbytes]))
-    counts = list(shard_sizes(x.nbytes // unit, fabric.world_size - 1))
+    counts = list(shard_sizes(x.nbytes // unit, comm.world_size - 1))
     counts.insert(src, 0)
     words = words_of(x, unit)
-    schedule = stream_schedule(fabric, max(counts), unit)
+    schedule = stream_schedule(comm, max(counts), unit)
     call.launch(
         _relay_kernel,
-        schedule.programs(fabric.programs),
+        schedule.programs(comm.programs),
         *(words, src, Parts.adjacent(counts), schedule),
         agreed={**agreed, "algorithm": algorithm, "x at": heap_offset(call, x) if direct else None},
         results=[out],
@@ -119,7 +126,7 @@ def broadcast(
 
         nbytes = data.nbytes
         costs: dict[str, Cost | str] = {
-            "packets": packets_cost(call.fabric, nbytes, nbytes * (world - 1)),
+            "packets": packets_cost(call.comm, nbytes, nbytes * (world - 1)),
             "direct": two_shot_cost(Route(pull=True, push=True), 0, nbytes)
             if heap_offset(call, data) is not None
             else off_heap("x"),

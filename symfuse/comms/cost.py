@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from symfuse.comms.plan import Route
 from symfuse.comms.rounds import round_bytes
-from symfuse.runtime import tuning
+from symfuse.comms.schedule import Route
 from symfuse.runtime.call import Call
-from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.sizes import ceil_div
+from symfuse.runtime.startup import tuning
+from symfuse.runtime.startup.connect import Communicator
 
 # Fitted to 2, 4 and 8 ranks on one H100. These four grow with the ranks that share the GPU.
 _LAUNCH_US = 0.5
@@ -38,9 +38,9 @@ class Cost(NamedTuple):
     serial_bytes: float = 0
     """That pass through one program, however many others are idle."""
 
-    def microseconds(self, fabric: Fabric) -> float:
-        sharing, linked = max(fabric.ranks_per_gpu, 1), fabric.ranks_per_gpu < fabric.world_size
-        link = fabric.arch.link_gbps if linked else _MEMORY_GBPS / sharing
+    def microseconds(self, comm: Communicator) -> float:
+        sharing, linked = max(comm.ranks_per_gpu, 1), comm.ranks_per_gpu < comm.world_size
+        link = comm.arch.link_gbps if linked else _MEMORY_GBPS / sharing
         moving_ns = self.link_bytes / link + self.staged_bytes * sharing / _STAGING_GBPS
         return (
             self.launches * sharing * _LAUNCH_US
@@ -51,21 +51,21 @@ class Cost(NamedTuple):
         )
 
 
-def packets_cost(fabric: Fabric, longest_bytes: int, sent_bytes: float, shots: int = 1) -> Cost:
+def packets_cost(comm: Communicator, longest_bytes: int, sent_bytes: float, shots: int = 1) -> Cost:
     """The sizes are those of one shot. Tags double the bytes, and each round is a launch."""
     unit_bytes = math.gcd(longest_bytes, 16)
-    rounds = max(ceil_div(longest_bytes, round_bytes(fabric, shots, unit_bytes)), 1)
+    rounds = max(ceil_div(longest_bytes, round_bytes(comm, shots, unit_bytes)), 1)
     trips, tagged = shots * rounds, shots * 2 * sent_bytes
     return Cost(trips, 0, tagged, trips, tagged, launches=rounds)
 
 
-def mailed_cost(sent_bytes: float) -> Cost:
+def staged_cost(sent_bytes: float) -> Cost:
     return Cost(1, 1, sent_bytes, 1, sent_bytes)
 
 
 def scatter_cost(route: Route, scattered_bytes: float) -> Cost:
     """Pulling takes an entry barrier, a round trip and an exit barrier."""
-    return Cost(4, 2, scattered_bytes) if route.pull else mailed_cost(scattered_bytes)
+    return Cost(4, 2, scattered_bytes) if route.pull else staged_cost(scattered_bytes)
 
 
 def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -> Cost:
@@ -82,7 +82,7 @@ def off_heap(name: str) -> str:
 
 def choose(call: Call, forced: str | None, nbytes: int, costs: dict[str, Cost | str]) -> str:
     """The forced, tuned or cheapest algorithm. A string in `costs` says why one cannot serve."""
-    fabric = call.fabric
+    comm = call.comm
     able = {name: cost for name, cost in costs.items() if isinstance(cost, Cost)}
     if forced is not None:
         if forced not in able:
@@ -91,8 +91,8 @@ def choose(call: Call, forced: str | None, nbytes: int, costs: dict[str, Cost | 
         choice = forced
     else:
         key = f"{call.operation}/{'heap' if 'direct' in able else 'ordinary'}"
-        choice = tuning.lookup(fabric.choices, key, nbytes) or ""
+        choice = tuning.lookup(comm.choices, key, nbytes) or ""
         if choice not in able:
-            choice = min(able, key=lambda name: able[name].microseconds(fabric))
+            choice = min(able, key=lambda name: able[name].microseconds(comm))
     call.record(choice, nbytes)
     return choice

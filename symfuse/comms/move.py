@@ -10,11 +10,10 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import heap_offset
-from symfuse.comms.cost import Cost, mailed_cost, off_heap, packets_cost
-from symfuse.comms.plan import Parts, Schedule, copy_tiling, stream_schedule, vector_width
-from symfuse.comms.rounds import Round, launch_rounds, load_for_teams, piece_of, store_from_teams
+from symfuse.comms.cost import Cost, off_heap, packets_cost, staged_cost
+from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams, store_from_teams
 from symfuse.comms.routes import (
-    Piece,
+    Chunk,
     collect,
     copy_each,
     count_of,
@@ -24,18 +23,19 @@ from symfuse.comms.routes import (
     stride,
     target_on,
 )
+from symfuse.comms.schedule import Parts, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.parameters import Pointer
+from symfuse.runtime.launch.parameters import Pointer
+from symfuse.runtime.startup.connect import Communicator
 
 
 @triton.jit
-def move_pieces(
+def move_chunks(
     link: Link,
     x: tl.tensor,
     out: tl.tensor,
@@ -46,7 +46,7 @@ def move_pieces(
     TILING: tl.constexpr,
 ) -> Link:
     for start in range(first_start(schedule), schedule.longest, stride(schedule)):
-        sent, received = Piece(sends, start, schedule.piece), Piece(receives, start, schedule.piece)
+        sent, received = Chunk(sends, start, schedule.chunk), Chunk(receives, start, schedule.chunk)
         if healthy(link):
             ranks, live = ranks_from(link, 0)
             own = offset_of(received, link.frame.rank) * TILING.width
@@ -74,7 +74,7 @@ def _move_kernel(
     link = begin(frame)
     if PUSH:
         link = barrier(link)  # Every peer's out is free.
-    link = move_pieces(link, x, out, sends, receives, schedule, PUSH, TILING)
+    link = move_chunks(link, x, out, sends, receives, schedule, PUSH, TILING)
     if PUSH:
         link = barrier(link)  # Every peer has written this rank's out.
     finish(link)
@@ -90,9 +90,9 @@ def _move_packets_kernel(
     this: Round,
     TILING: tl.constexpr,
 ) -> None:
-    received = piece_of(receives, this)
+    received = chunk_of(receives, this)
     coming = count_of(received, team_ranks(frame)) * TILING.width
-    steps, going = load_for_teams(frame, x, piece_of(sends, this), TILING)
+    steps, going = load_for_teams(frame, x, chunk_of(sends, this), TILING)
     link, steps = exchange(begin(frame), steps, going, coming)
     store_from_teams(link, out, received, steps, TILING)
     finish(link)
@@ -124,13 +124,13 @@ class Move:
         )
 
 
-def move_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | str]:
+def move_costs(comm: Communicator, longest: int, on_heap: bool) -> dict[str, Cost | str]:
     """For parts of up to `longest` bytes. `on_heap` is about the tensor that receives them."""
-    sent = longest * (fabric.world_size - 1)
+    sent = longest * (comm.world_size - 1)
     return {
-        "packets": packets_cost(fabric, longest, sent),
+        "packets": packets_cost(comm, longest, sent),
         "direct": Cost(2, 2, sent) if on_heap else off_heap("out"),
-        "streamed": mailed_cost(sent),
+        "streamed": staged_cost(sent),
     }
 
 
@@ -139,7 +139,7 @@ def launch_move(call: Call, move: Move, algorithm: str, agreed: dict[str, object
 
     The direct route also needs each sender's part to lie at the same place in every rank's `out`.
     """
-    fabric, unit = call.fabric, move.unit_bytes()
+    comm, unit = call.comm, move.unit_bytes()
     x, out, sends, receives = move.arguments(unit)
     longest, itemsize = max(sends.counts + receives.counts), x.dtype.itemsize
     agreed = {**agreed, "algorithm": algorithm}
@@ -153,12 +153,12 @@ def launch_move(call: Call, move: Move, algorithm: str, agreed: dict[str, object
         )
         return
 
-    schedule = stream_schedule(fabric, longest, unit)
+    schedule = stream_schedule(comm, longest, unit)
     if algorithm == "direct":
         agreed["out at"] = heap_offset(call, move.out)
     call.launch(
         _move_kernel,
-        schedule.programs(fabric.programs),
+        schedule.programs(comm.programs),
         *(x, out, sends, receives, schedule),
         agreed=agreed,
         results=[move.out],

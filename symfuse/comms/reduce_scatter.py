@@ -17,17 +17,24 @@ from symfuse.comms.arguments import (
     split_sizes,
 )
 from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, scatter_cost
-from symfuse.comms.plan import Parts, Route, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
-from symfuse.comms.routes import Piece, first_start, offset_of, scatter, sources_for, stride
+from symfuse.comms.routes import Chunk, first_start, offset_of, scatter, sources_for, stride
+from symfuse.comms.schedule import (
+    Parts,
+    Route,
+    Schedule,
+    copy_tiling,
+    stream_schedule,
+    vector_width,
+)
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
-from symfuse.runtime.fabric import Fabric
 from symfuse.runtime.repeat import repeatable
 from symfuse.runtime.spanning import may_span
+from symfuse.runtime.startup.connect import Communicator
 
 
 @triton.jit
@@ -45,21 +52,21 @@ def _reduce_scatter_kernel(
     if PULL:
         link = barrier(link)  # Every peer's x is ready.
     for start in range(first_start(schedule), schedule.longest, stride(schedule)):
-        piece = Piece(shards, start, schedule.piece)
+        chunk = Chunk(shards, start, schedule.chunk)
         if not PULL:
-            link = scatter(link, x, piece, TILING)
-        sources = sources_for(link, x, offset_of(piece, frame.rank) * TILING.width, PULL)
-        reduce_into(link, sources, (out + start * TILING.width,), piece, OP, TILING)
+            link = scatter(link, x, chunk, TILING)
+        sources = sources_for(link, x, offset_of(chunk, frame.rank) * TILING.width, PULL)
+        reduce_into(link, sources, (out + start * TILING.width,), chunk, OP, TILING)
     if PULL:
         link = barrier(link)  # Every peer has read this rank's x, which may now change.
     finish(link)
 
 
-def scatter_costs(fabric: Fabric, longest: int, on_heap: bool) -> dict[str, Cost | str]:
+def scatter_costs(comm: Communicator, longest: int, on_heap: bool) -> dict[str, Cost | str]:
     """For shards of up to `longest` bytes. `on_heap` is about the tensor that holds them."""
-    sent = longest * (fabric.world_size - 1)
+    sent = longest * (comm.world_size - 1)
     return {
-        "packets": packets_cost(fabric, longest, sent),
+        "packets": packets_cost(comm, longest, sent),
         "direct": scatter_cost(Route(pull=True), sent) if on_heap else off_heap("x"),
         "streamed": scatter_cost(Route(), sent),
     }
@@ -75,17 +82,17 @@ def launch_scatter(
     agreed: dict[str, object],
 ) -> None:
     """Queue the reduction of dense `x`, whose `shards` are in elements, into each rank's `out`."""
-    fabric, agreed = call.fabric, {**agreed, "algorithm": algorithm}
+    comm, agreed = call.comm, {**agreed, "algorithm": algorithm}
     width = vector_width(x.itemsize, shards)
     shards = shards.divided(width)
     if algorithm == "packets":
         reduce_by_packets(call, x, out, shards, width, op, agreed)
     else:
         pull = algorithm == "direct"
-        schedule = stream_schedule(fabric, max(shards.counts), width * x.itemsize)
+        schedule = stream_schedule(comm, max(shards.counts), width * x.itemsize)
         call.launch(
             _reduce_scatter_kernel,
-            schedule.programs(fabric.programs),
+            schedule.programs(comm.programs),
             *(x, out, shards, schedule),
             agreed={**agreed, "x at": heap_offset(call, x) if pull else None},
             results=[out],
@@ -130,7 +137,7 @@ def reduce_scatter(
         )
 
         on_heap = heap_offset(call, x) is not None
-        costs = scatter_costs(call.fabric, max(shards.counts) * x.itemsize, on_heap)
+        costs = scatter_costs(call.comm, max(shards.counts) * x.itemsize, on_heap)
         algorithm = choose(call, algorithm, x.nbytes, costs)
         launch_scatter(call, x, result.buffer, shards, op, algorithm, agreed)
         return result.deliver()

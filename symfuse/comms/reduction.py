@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import Parts
-from symfuse.comms.rounds import Round, launch_rounds, load_for_teams, piece_of
-from symfuse.comms.routes import Piece, count_of
+from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams
+from symfuse.comms.routes import Chunk, count_of
+from symfuse.comms.schedule import Parts
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
@@ -23,7 +23,7 @@ DTYPES = (
 
 
 def check_reduction(call: Call, x: torch.Tensor, op: str) -> None:
-    check_tensor("x", x, call.fabric.device, dtypes=DTYPES)
+    check_tensor("x", x, call.comm.device, dtypes=DTYPES)
     if op not in _OPS:
         raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, got {op!r}")
 
@@ -33,13 +33,13 @@ def reduce_into(
     link: Link,
     sources: tl.tuple,
     targets: tl.tuple,
-    piece: Piece,
+    chunk: Chunk,
     OP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """Reduce this rank's part of the piece over `sources`, and write it to all `targets`."""
+    """Reduce this rank's part of the chunk over `sources`, and write it to all `targets`."""
     if healthy(link):
-        count = count_of(piece, link.frame.rank) * TILING.width
+        count = count_of(chunk, link.frame.rank) * TILING.width
         TILE: tl.constexpr = TILING.tile // covering(len(sources))
         for done in range(0, count, TILE):
             index = done + tl.arange(0, TILE)
@@ -59,11 +59,11 @@ def _reduce_packets_kernel(
     OP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    piece, index = piece_of(parts, this), tl.arange(0, TILING.tile)
-    own = count_of(piece, frame.rank) * TILING.width
-    terms, sent = load_for_teams(frame, x, piece, TILING)
+    chunk, index = chunk_of(parts, this), tl.arange(0, TILING.tile)
+    own = count_of(chunk, frame.rank) * TILING.width
+    terms, sent = load_for_teams(frame, x, chunk, TILING)
     link, total = exchange_and_reduce(begin(frame), terms, sent, own, OP)
-    tl.store(out + piece.start * TILING.width + index, total, (index < own) & healthy(link))
+    tl.store(out + chunk.start * TILING.width + index, total, (index < own) & healthy(link))
     finish(link)
 
 

@@ -1,7 +1,7 @@
-"""Device side: how a piece reaches its owner, and how results reach every rank.
+"""Device side: how a chunk reaches its owner, and how results reach every rank.
 
 Either way there are two routes. Heap tensors are accessed in place, between an entry and an exit
-barrier. Anything else goes through the mailboxes, a piece and a barrier at a time.
+barrier. Anything else goes through the mailboxes, a chunk and a barrier at a time.
 """
 
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import ACCESSES, Parts, Schedule
-from symfuse.runtime.device.addresses import inbox, on_peer, outbox
+from symfuse.comms.schedule import ACCESSES, Parts, Schedule
+from symfuse.runtime.device.addresses import on_peer, recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.prefetch import prefetch_blocks
@@ -20,7 +20,7 @@ _ACCESSES = tl.constexpr(ACCESSES)
 _PREFETCHED = tl.constexpr(32768)  # Elements. More hold up the first barrier.
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """Units `[start, start + size)` of every rank's part."""
 
     parts: Parts
@@ -30,30 +30,30 @@ class Piece(NamedTuple):
 
 @triton.jit
 def first_start(schedule: Schedule) -> tl.tensor:
-    return tl.program_id(0) * schedule.piece
+    return tl.program_id(0) * schedule.chunk
 
 
 @triton.jit
 def stride(schedule: Schedule) -> tl.tensor:
-    return tl.num_programs(0) * schedule.piece
+    return tl.num_programs(0) * schedule.chunk
 
 
 @triton.jit
-def offset_of(piece: Piece, rank: tl.tensor) -> tl.tensor:
-    return pick(piece.parts.offsets, rank) + piece.start
+def offset_of(chunk: Chunk, rank: tl.tensor) -> tl.tensor:
+    return pick(chunk.parts.offsets, rank) + chunk.start
 
 
 @triton.jit
-def count_of(piece: Piece, rank: tl.tensor) -> tl.tensor:
-    left = pick(piece.parts.counts, rank) - piece.start
-    return tl.maximum(tl.minimum(left, piece.size), 0).to(tl.int32)
+def count_of(chunk: Chunk, rank: tl.tensor) -> tl.tensor:
+    left = pick(chunk.parts.counts, rank) - chunk.start
+    return tl.maximum(tl.minimum(left, chunk.size), 0).to(tl.int32)
 
 
 @triton.jit
-def prefetch_piece(frame: Frame, x: tl.tensor, piece: Piece, TILING: tl.constexpr) -> None:
-    """The start of every part, which this program or its twins are about to read."""
+def prefetch_chunk(frame: Frame, x: tl.tensor, chunk: Chunk, TILING: tl.constexpr) -> None:
+    """The start of every part, which this program or its peer programs are about to read."""
     ranks = team_ranks(frame)
-    starts, counts = x + offset_of(piece, ranks) * TILING.width, count_of(piece, ranks)
+    starts, counts = x + offset_of(chunk, ranks) * TILING.width, count_of(chunk, ranks)
     prefetch_blocks(frame, starts, counts * TILING.width, _PREFETCHED // ranks.shape[0])
 
 
@@ -65,15 +65,15 @@ def copy_each(
     counts: tl.tensor,
     size: tl.tensor,
     TILING: tl.constexpr,
-    MAIL: tl.constexpr = True,
+    STAGED: tl.constexpr = True,
 ) -> None:
     """Several copies of up to `size` units at once, to keep all links busy.
 
     The arguments are vectors, and each copy gets its own warps. So a thread keeps one pair of
-    addresses, whatever the number of ranks. `MAIL` says that one end is in a mailbox.
+    addresses, whatever the number of ranks. `STAGED` says that one end is in a mailbox.
     """
     # Nobody reads a source again, so it should make room in the L2 for the mail.
-    POLICY: tl.constexpr = "evict_first" if MAIL else ""
+    POLICY: tl.constexpr = "evict_first" if STAGED else ""
     DEPTH: tl.constexpr = _ACCESSES // link.frame.program.threads
     STEP: tl.constexpr = TILING.tile // (DEPTH * sources.shape[0])
     index = tl.arange(0, STEP)[None, :]
@@ -104,7 +104,9 @@ def source_on(
     if PULL:
         source = on_peer(link, x, rank) + at
     else:
-        source = tl.where(link.frame.rank == rank, x + at, inbox(link, rank, x.dtype.element_ty))
+        source = tl.where(
+            link.frame.rank == rank, x + at, recv_buffer(link, rank, x.dtype.element_ty)
+        )
     return source
 
 
@@ -116,7 +118,7 @@ def target_on(
     if PUSH:
         target = on_peer(link, out, rank) + at
     else:
-        mailbox = outbox(link, rank, out.dtype.element_ty)
+        mailbox = send_buffer(link, rank, out.dtype.element_ty)
         target = tl.where(link.frame.rank == rank, out + at, mailbox)
     return target
 
@@ -138,27 +140,27 @@ def targets_for(link: Link, out: tl.tensor, at: tl.tensor, PUSH: tl.constexpr) -
 
 
 @triton.jit
-def scatter(link: Link, x: tl.tensor, piece: Piece, TILING: tl.constexpr) -> Link:
-    """Send each peer its part of the piece, and wait for what the peers send."""
+def scatter(link: Link, x: tl.tensor, chunk: Chunk, TILING: tl.constexpr) -> Link:
+    """Send each peer its part of the chunk, and wait for what the peers send."""
     if healthy(link):
         peers, live = ranks_from(link, 1)
-        sources = x + offset_of(piece, peers) * TILING.width
-        targets = outbox(link, peers, x.dtype.element_ty)
+        sources = x + offset_of(chunk, peers) * TILING.width
+        targets = send_buffer(link, peers, x.dtype.element_ty)
         copy_each(
-            link, sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING
+            link, sources, targets, tl.where(live, count_of(chunk, peers), 0), chunk.size, TILING
         )
     return barrier(link)
 
 
 @triton.jit
 def collect(
-    link: Link, out: tl.tensor, piece: Piece, TILING: tl.constexpr, skip: tl.tensor = 0
+    link: Link, out: tl.tensor, chunk: Chunk, TILING: tl.constexpr, skip: tl.tensor = 0
 ) -> None:
     """After a barrier, copy each peer's mail, from element `skip` on, into its part of `out`."""
     if healthy(link):
         peers, live = ranks_from(link, 1)
-        sources = inbox(link, peers, out.dtype.element_ty) + skip
-        targets = out + offset_of(piece, peers) * TILING.width
+        sources = recv_buffer(link, peers, out.dtype.element_ty) + skip
+        targets = out + offset_of(chunk, peers) * TILING.width
         copy_each(
-            link, sources, targets, tl.where(live, count_of(piece, peers), 0), piece.size, TILING
+            link, sources, targets, tl.where(live, count_of(chunk, peers), 0), chunk.size, TILING
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from symfuse.doctor import checks
 from symfuse.doctor.checks import Finding
 from symfuse.doctor.self_test import self_test
-from symfuse.runtime.layout import MAX_RANKS
+from symfuse.runtime.device.layout import MAX_RANKS
 
 _INDENT = " " * 11
 

@@ -31,21 +31,21 @@ class Storage(Constant):
 
     width: int
     """Elements in a row: the depth of the product."""
-    form: Format | None = None
+    format: Format | None = None
     rows_per_scale: int = 1
 
     @cached_property
     def packed(self) -> int:
-        return 8 // self.form.element.bits if self.form else 1
+        return 8 // self.format.element.bits if self.format else 1
 
     @cached_property
     def element(self) -> str:
         """The 8-bit type in which it is multiplied, if any. fp4 is decoded first."""
-        return self.form.element.name if self.form and self.packed == 1 else ""
+        return self.format.element.name if self.format and self.packed == 1 else ""
 
     @cached_property
     def group(self) -> int:
-        return self.form.group if self.form else 0
+        return self.format.group if self.format else 0
 
     @cached_property
     def scales_per_row(self) -> int:
@@ -117,7 +117,7 @@ def choose_blocks(
     elif arch.shared_kib < 128:
         m, n = 64, 128
     else:  # Scales that change along the depth need a second accumulator.
-        wide = arch.name == "sm_90" and rows > 128 and not (group or (summed and b.form))
+        wide = arch.name == "sm_90" and rows > 128 and not (group or (summed and b.format))
         m, n = 128, 256 if wide else 128
     # Hopper's 8-bit units take 64 rows, and beat its older instructions even on one.
     least = 64 if b.element and arch.name == "sm_90" and area >= 64 * 32 else 16
@@ -194,7 +194,7 @@ def _load_values(
 ) -> tl.tensor:
     """A block as `tl.dot` takes it. fp4 becomes `DTYPE`, scales included."""
     storage = x.storage
-    FORMAT: tl.constexpr = storage.form
+    FORMAT: tl.constexpr = storage.format
     values = x.data
     if ARCH.backend != "cpu":
         # Typed at the pointer, the block goes from shared memory straight to the matrix units.
@@ -250,7 +250,7 @@ def zero_tile(BLOCKS: tl.constexpr, DTYPE: tl.constexpr = tl.float32) -> tl.tens
 
 
 @triton.jit
-def add_product(
+def add_gemm(
     total: tl.tensor,
     a: Operand,
     rows: Lines,

@@ -9,9 +9,9 @@ import triton.language as tl
 
 from symfuse.fused.rows import Rows
 from symfuse.fused.tiles import Tile
-from symfuse.runtime import kernels
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
+from symfuse.runtime.launch import kernels
 from symfuse.runtime.sizes import ceil_div
 
 

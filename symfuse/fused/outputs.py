@@ -28,22 +28,22 @@ def resolve_quant(
     return format_of(options, arch), float(options.scale or 1)
 
 
-def describe(form: Format | None, given: torch.Tensor | float) -> object:
+def describe(fmt: Format | None, given: torch.Tensor | float) -> object:
     """What ranks must agree on. A scale on the device is out of the host's sight."""
-    return form, "in a tensor" if isinstance(given, torch.Tensor) else given
+    return fmt, "in a tensor" if isinstance(given, torch.Tensor) else given
 
 
 def scales_geometry(
-    leading: Sequence[int], scales: Rows, form: Format
+    leading: Sequence[int], scales: Rows, fmt: Format
 ) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The shape of the scales of rows with these leading dimensions, and any special strides."""
     count = math.prod(leading)
-    if form.layout == "swizzled":
+    if fmt.layout == "swizzled":
         return (round_up(count, 128), round_up(scales.width, 4)), None
-    if form.layout == "row_major":
+    if fmt.layout == "row_major":
         return (*leading, scales.width), None
     row_strides = (math.prod(leading[i + 1 :]) for i in range(len(leading)))
-    column_stride = round_up(count, 4) if form.scaling == "ue8m0" else count
+    column_stride = round_up(count, 4) if fmt.scaling == "ue8m0" else count
     return (*leading, scales.width), (*row_strides, column_stride)
 
 
@@ -60,28 +60,28 @@ class Planes:
         leading: Sequence[int],
         x: torch.Tensor,
         rows: Rows,
-        form: Format | None,
+        fmt: Format | None,
         given: torch.Tensor | float,
         *,
         reads: Sequence[torch.Tensor | None] = (),
         keep_unquantised: bool = False,
     ) -> None:
-        self._form, self._given = form, given
-        out_values, self._out_scales = _unpack(out, form)
-        shapes = planes_of(rows, form)
-        dtype, device = form.element.dtype if form else x.dtype, x.device
-        name, shape = "out[0]" if form else "out", (*leading, shapes[0].width)
+        self._fmt, self._given = fmt, given
+        out_values, self._out_scales = _unpack(out, fmt)
+        shapes = planes_of(rows, fmt)
+        dtype, device = fmt.element.dtype if fmt else x.dtype, x.device
+        name, shape = "out[0]" if fmt else "out", (*leading, shapes[0].width)
         self._outputs = [Output(name, out_values, shape, dtype, device, reads=reads)]
-        if form and form.scaling == "static" and self._out_scales is not None:
+        if fmt and fmt.scaling == "static" and self._out_scales is not None:
             check_tensor("out[1]", self._out_scales, device, dtypes=[torch.float32], shape=[1])
-        elif form and form.scaling != "static":
-            shape, strides = scales_geometry(leading, shapes[1], form)
+        elif fmt and fmt.scaling != "static":
+            shape, strides = scales_geometry(leading, shapes[1], fmt)
             self._outputs.append(
                 Output(
                     "out[1]",
                     self._out_scales,
                     shape,
-                    form.scale_dtype,
+                    fmt.scale_dtype,
                     device,
                     reads=reads,
                     strides=strides,
@@ -91,7 +91,7 @@ class Planes:
             len(shapes) == 2
             and self._outputs[1].buffer.numel() > math.prod(leading) * shapes[1].width
         )
-        self._keeps = keep_unquantised and form is not None
+        self._keeps = keep_unquantised and fmt is not None
         if self._keeps:
             self._outputs.append(Output("normed", None, (*leading, rows.width), x.dtype, device))
             shapes = (*shapes, rows)
@@ -116,9 +116,9 @@ class Planes:
     def deliver(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
         """Values, scales, and the last plane."""
         tensors = [output.deliver() for output in self._outputs]
-        if self._form is None:
+        if self._fmt is None:
             scales = None
-        elif self._form.scaling != "static":
+        elif self._fmt.scaling != "static":
             scales = tensors[1]
         else:
             scales = self._static_scale(tensors[0].device)
@@ -142,14 +142,14 @@ class Planes:
         return self._out_scales
 
 
-def _unpack(out: OutLike, form: Format | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+def _unpack(out: OutLike, fmt: Format | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     if out is None:
         return None, None
-    if form is None and isinstance(out, torch.Tensor):
+    if fmt is None and isinstance(out, torch.Tensor):
         return out, None
-    if form is not None and isinstance(out, tuple | list) and len(out) == 2:
+    if fmt is not None and isinstance(out, tuple | list) and len(out) == 2:
         return out[0], out[1]
-    wanted = "(values, scales) with quant" if form else "one tensor without quant"
+    wanted = "(values, scales) with quant" if fmt else "one tensor without quant"
     raise TypeError(f"out must be {wanted}, got {type(out).__name__}")
 
 

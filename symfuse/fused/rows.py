@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from symfuse.comms.arguments import check_tensor
-from symfuse.comms.plan import Schedule, Tiling, balanced, copy_tiling
+from symfuse.comms.schedule import Schedule, Tiling, balanced, copy_tiling
 from symfuse.fused.quant.formats import Format
 from symfuse.runtime.call import Call
 from symfuse.runtime.constant import Constant
@@ -20,7 +20,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TILE = 8192  # Elements. Short rows go several to a tile, to keep enough loads in flight.
 # Up to four ranks' mail stays in the L2 with rounds of this many bytes a peer. Smaller rounds cost
 # more in barriers than they gain, so more ranks fill their mailboxes instead.
-_MAIL_BYTES = 64 << 10
+_ROUND_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -66,43 +66,43 @@ def check_rows(name: str, x: torch.Tensor, device: torch.device | None) -> tuple
 
 
 @cache
-def rows_of(hidden: int, itemsize: int, form: Format | None, *, alone: bool = False) -> Rows:
+def rows_of(hidden: int, itemsize: int, fmt: Format | None, *, alone: bool = False) -> Rows:
     """The tile of unquantised rows. `alone` is for a single row, held by fewer threads."""
     block = max(next_power_of_2(hidden), 1024 if alone else 16)
-    block = max(block, form.elements_per_scale if form else 0)
+    block = max(block, fmt.elements_per_scale if fmt else 0)
     return Rows(hidden, block, 1 if alone else max(_TILE // block, 1), itemsize)
 
 
 @cache
-def planes_of(rows: Rows, form: Format | None) -> tuple[Rows, ...]:
+def planes_of(rows: Rows, fmt: Format | None) -> tuple[Rows, ...]:
     """The tiles that `rows` becomes in a format: its values, then any scales."""
-    if form is None:
+    if fmt is None:
         return (rows,)
-    packed = 8 // form.element.bits
+    packed = 8 // fmt.element.bits
     if rows.width % packed:
         raise ValueError(f"fp4 packs two values to a byte, so a row of {rows.width} does not fit")
     values = replace(rows, width=rows.width // packed, block=rows.block // packed, itemsize=1)
-    if form.scaling == "static":
+    if fmt.scaling == "static":
         return (values,)
-    span = form.elements_per_scale
+    span = fmt.elements_per_scale
     width, block = (ceil_div(rows.width, span), rows.block // span) if span else (1, 1)
-    itemsize = form.scale_dtype.itemsize
-    return values, replace(rows, width=width, block=block, itemsize=itemsize, layout=form.layout)
+    itemsize = fmt.scale_dtype.itemsize
+    return values, replace(rows, width=width, block=block, itemsize=itemsize, layout=fmt.layout)
 
 
 class RowPlan(NamedTuple):
     schedule: Schedule
     programs: int
-    lanes: int
+    channels: int
 
 
-def plan_rows(call: Call, longest: int, rows: Rows, mailed_bytes: int) -> RowPlan:
-    """Divide shards of up to `longest` rows, each of which takes `mailed_bytes` of a mailbox."""
-    lanes = call.lanes_for(mailed_bytes)
-    programs = call.fabric.programs // lanes
-    room = call.fabric.slot_bytes
-    room = min(room, _MAIL_BYTES) if call.fabric.world_size <= 4 else room
-    most = max(room // mailed_bytes, 1) if mailed_bytes else rows.per_tile
+def plan_rows(call: Call, longest: int, rows: Rows, staged_bytes: int) -> RowPlan:
+    """Divide shards of up to `longest` rows, each of which takes `staged_bytes` of a mailbox."""
+    channels = call.channels_for(staged_bytes)
+    programs = call.comm.programs // channels
+    room = call.comm.slot_bytes
+    room = min(room, _ROUND_BYTES) if call.comm.world_size <= 4 else room
+    most = max(room // staged_bytes, 1) if staged_bytes else rows.per_tile
     step = rows.per_tile if most >= rows.per_tile else 1
     schedule = balanced(longest, programs, least=1, most=most // step * step, step=step)
-    return RowPlan(schedule, schedule.programs(programs), lanes)
+    return RowPlan(schedule, schedule.programs(programs), channels)

@@ -1,7 +1,7 @@
 """Device side: loading and storing tiles of rows, and handing them to every rank.
 
 A result has one or more *planes*: its values, their scales, perhaps the unquantised rows. In a
-mailbox, a piece's planes follow each other, row-major. A scale layout applies only at the end.
+mailbox, a chunk's planes follow each other, row-major. A scale layout applies only at the end.
 """
 
 from typing import NamedTuple
@@ -9,16 +9,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from symfuse.comms.routes import Piece, collect, count_of, offset_of
+from symfuse.comms.routes import Chunk, collect, count_of, offset_of
 from symfuse.fused.rows import Matrix
-from symfuse.runtime.device.addresses import inbox, on_peer, outbox
+from symfuse.runtime.device.addresses import on_peer, recv_buffer, send_buffer
 from symfuse.runtime.device.link import Link, healthy
 
 _RUN = tl.constexpr(8)
 
 
 class Tile(NamedTuple):
-    """Up to a tile of rows from `first` on, in a piece of `size` rows of which `count` exist."""
+    """Up to a tile of rows from `first` on, in a chunk of `size` rows of which `count` exist."""
 
     first: tl.tensor
     count: tl.tensor
@@ -38,30 +38,30 @@ def columns(ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _grid(tile: Tile, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each element's row in the piece, its column, and whether it exists."""
+    """Each element's row in the chunk, its column, and whether it exists."""
     row = tile.first + tl.arange(0, ROWS.per_tile)[:, None]
     column = columns(ROWS)
     return row, column, (row < tile.count) & (column < ROWS.width)
 
 
 @triton.jit
-def load_rows(piece_start: tl.tensor, tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
-    """From a row-major piece. Elements that do not exist are zero."""
+def load_rows(chunk_start: tl.tensor, tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
+    """From a row-major chunk. Elements that do not exist are zero."""
     row, column, live = _grid(tile, ROWS)
-    return tl.load(piece_start + (row * ROWS.width + column), live, 0)
+    return tl.load(chunk_start + (row * ROWS.width + column), live, 0)
 
 
 @triton.jit
 def store_rows(
-    piece_start: tl.tensor,
+    chunk_start: tl.tensor,
     tile: Tile,
     block: tl.tensor,
     ROWS: tl.constexpr,
     enabled: tl.tensor = True,
 ) -> None:
     row, column, live = _grid(tile, ROWS)
-    block = block.to(piece_start.dtype.element_ty, bitcast=True)
-    tl.store(piece_start + (row * ROWS.width + column), block, live & enabled)
+    block = block.to(chunk_start.dtype.element_ty, bitcast=True)
+    tl.store(chunk_start + (row * ROWS.width + column), block, live & enabled)
 
 
 @triton.jit
@@ -91,48 +91,48 @@ def store_scale_words(
 
 
 @triton.jit
-def load_matrix(matrix: Matrix, piece_row: tl.tensor, tile: Tile) -> tl.tensor:
-    """A tile of the piece that starts at row `piece_row`."""
+def load_matrix(matrix: Matrix, chunk_row: tl.tensor, tile: Tile) -> tl.tensor:
+    """A tile of the chunk that starts at row `chunk_row`."""
     if matrix.rows.layout == "row_major":
-        block = load_rows(matrix.pointer + piece_row * matrix.rows.width, tile, matrix.rows)
+        block = load_rows(matrix.pointer + chunk_row * matrix.rows.width, tile, matrix.rows)
     else:
         row, column, live = _grid(tile, matrix.rows)
-        block = tl.load(matrix.pointer + _places(matrix, piece_row + row, column), live, 0)
+        block = tl.load(matrix.pointer + _places(matrix, chunk_row + row, column), live, 0)
     return block
 
 
 @triton.jit
 def _store_matrix(
-    pointer: tl.tensor, matrix: Matrix, piece_row: tl.tensor, tile: Tile, block: tl.tensor
+    pointer: tl.tensor, matrix: Matrix, chunk_row: tl.tensor, tile: Tile, block: tl.tensor
 ) -> None:
     if matrix.rows.layout == "row_major":
-        store_rows(pointer + piece_row * matrix.rows.width, tile, block, matrix.rows)
+        store_rows(pointer + chunk_row * matrix.rows.width, tile, block, matrix.rows)
     else:
         row, column, live = _grid(tile, matrix.rows)
-        tl.store(pointer + _places(matrix, piece_row + row, column), block, live)
+        tl.store(pointer + _places(matrix, chunk_row + row, column), block, live)
 
 
 @triton.jit
-def store_planes(planes: tl.tuple, piece_row: tl.tensor, tile: Tile, blocks: tl.tuple) -> None:
+def store_planes(planes: tl.tuple, chunk_row: tl.tensor, tile: Tile, blocks: tl.tuple) -> None:
     for i in tl.static_range(len(planes)):
-        _store_matrix(planes[i].pointer, planes[i], piece_row, tile, blocks[i])
+        _store_matrix(planes[i].pointer, planes[i], chunk_row, tile, blocks[i])
 
 
 @triton.jit
-def _plane_start(planes: tl.tuple, PLANE: tl.constexpr, piece_size: tl.tensor) -> tl.tensor:
+def _plane_start(planes: tl.tuple, PLANE: tl.constexpr, chunk_size: tl.tensor) -> tl.tensor:
     """In elements from the start of a mailbox."""
-    start = piece_size * 0
+    start = chunk_size * 0
     for i in tl.static_range(PLANE):
-        start += piece_size * (planes[i].rows.padded_bytes // planes[PLANE].rows.itemsize)
+        start += chunk_size * (planes[i].rows.padded_bytes // planes[PLANE].rows.itemsize)
     return start
 
 
 @triton.jit
-def mail_planes(
+def stage_planes(
     link: Link, peer: tl.tensor, planes: tl.tuple, tile: Tile, blocks: tl.tuple
 ) -> None:
     for i in tl.static_range(len(planes)):
-        mailbox = outbox(link, peer, planes[i].pointer.dtype.element_ty)
+        mailbox = send_buffer(link, peer, planes[i].pointer.dtype.element_ty)
         start = _plane_start(planes, i, tile.size)
         store_rows(mailbox + start, tile, blocks[i], planes[i].rows)
 
@@ -142,7 +142,7 @@ def read_planes(link: Link, source: tl.tensor, planes: tl.tuple, tile: Tile) -> 
     """After a barrier, what `source` has mailed."""
     blocks: tl.tuple = ()
     for i in tl.static_range(len(planes)):
-        mailbox = inbox(link, source, planes[i].pointer.dtype.element_ty)
+        mailbox = recv_buffer(link, source, planes[i].pointer.dtype.element_ty)
         blocks += (load_rows(mailbox + _plane_start(planes, i, tile.size), tile, planes[i].rows),)
     return blocks
 
@@ -151,7 +151,7 @@ def read_planes(link: Link, source: tl.tensor, planes: tl.tuple, tile: Tile) -> 
 def publish_planes(
     link: Link,
     planes: tl.tuple,
-    piece_row: tl.tensor,
+    chunk_row: tl.tensor,
     tile: Tile,
     blocks: tl.tuple,
     PUSH: tl.constexpr,
@@ -162,36 +162,36 @@ def publish_planes(
         for rank in tl.static_range(WORLD):
             for i in tl.static_range(len(planes)):
                 pointer = on_peer(link, planes[i].pointer, rank)
-                _store_matrix(pointer, planes[i], piece_row, tile, blocks[i])
+                _store_matrix(pointer, planes[i], chunk_row, tile, blocks[i])
     else:
         # A loop that the compiler could unroll would keep every mailbox's address in registers.
         peer = (link.frame.rank.to(tl.int32) + 1) % WORLD
         while peer != link.frame.rank:
-            mail_planes(link, peer, planes, tile, blocks)
+            stage_planes(link, peer, planes, tile, blocks)
             peer = (peer + 1) % WORLD
-        store_planes(planes, piece_row, tile, blocks)
+        store_planes(planes, chunk_row, tile, blocks)
 
 
 @triton.jit
-def collect_planes(link: Link, planes: tl.tuple, piece: Piece) -> None:
+def collect_planes(link: Link, planes: tl.tuple, chunk: Chunk) -> None:
     for i in tl.static_range(len(planes)):
-        start = _plane_start(planes, i, piece.size)
+        start = _plane_start(planes, i, chunk.size)
         if planes[i].rows.layout == "row_major":
-            collect(link, planes[i].pointer, piece, planes[i].rows.tiling, start)
+            collect(link, planes[i].pointer, chunk, planes[i].rows.tiling, start)
         elif healthy(link):
-            _collect_scales(link, planes[i], piece, start)
+            _collect_scales(link, planes[i], chunk, start)
 
 
 @triton.jit
-def _collect_scales(link: Link, scales: Matrix, piece: Piece, start: tl.tensor) -> None:
+def _collect_scales(link: Link, scales: Matrix, chunk: Chunk, start: tl.tensor) -> None:
     """Like `collect`, but into a scale layout."""
     WIDTH: tl.constexpr = scales.rows.width
     for source in range(len(link.frame.heaps)):
-        mailbox = inbox(link, source, scales.pointer.dtype.element_ty) + start
-        count = tl.where(link.frame.rank == source, 0, count_of(piece, source) * WIDTH)
+        mailbox = recv_buffer(link, source, scales.pointer.dtype.element_ty) + start
+        count = tl.where(link.frame.rank == source, 0, count_of(chunk, source) * WIDTH)
         for done in range(0, count, 2 * link.frame.program.threads):
             index = done + tl.arange(0, 2 * link.frame.program.threads)
-            places = _places(scales, offset_of(piece, source) + index // WIDTH, index % WIDTH)
+            places = _places(scales, offset_of(chunk, source) + index // WIDTH, index % WIDTH)
             tl.store(
                 scales.pointer + places, tl.load(mailbox + index, index < count), index < count
             )

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from symfuse.comms.reduction import DTYPES
 from symfuse.runtime.context import Context
+from symfuse.runtime.device.layout import MAX_RANKS
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
-from symfuse.runtime.layout import MAX_RANKS
-from symfuse.runtime.rendezvous import Rendezvous
-from symfuse.runtime.streams import StreamOrder
-from symfuse.runtime.topology import host_identity
+from symfuse.runtime.launch.streams import StreamOrder
+from symfuse.runtime.startup.rendezvous import Rendezvous
+from symfuse.runtime.startup.topology import node_identity
 
 REDUCIBLE = frozenset(DTYPES)
 
@@ -22,11 +22,11 @@ _orders: "weakref.WeakValueDictionary[torch.device, StreamOrder]" = weakref.Weak
 
 
 def can_share_memory(group: dist.ProcessGroup, device_type: str, timeout: float) -> bool:
-    """Whether the ranks are few enough, on one host, and on one type of device. Collective."""
+    """Whether the ranks are few enough, on one node, and on one type of device. Collective."""
     if group.size() > MAX_RANKS:
         return False
     with Rendezvous(group, timeout).step("survey") as survey:
-        survey.offer = [host_identity(), device_type]
+        survey.offer = [node_identity(), device_type]
     return all(offer == survey.offer for offer in survey.results)
 
 

@@ -31,7 +31,7 @@ def context_for_server(
             logger.info("symfuse %s serves group %s of %d ranks", __version__, name, group.size())
         else:
             logger.warning(
-                "symfuse does not serve group %s: it needs up to 16 ranks on one host, "
+                "symfuse does not serve group %s: it needs up to 16 ranks on one node, "
                 "with supported devices that can access each other",
                 name,
             )

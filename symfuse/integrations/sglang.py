@@ -16,8 +16,8 @@ from torch.compiler import is_compiling
 from symfuse.comms.all_gather import all_gather
 from symfuse.comms.all_to_all import all_to_all
 from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.all_reduce_quant import all_reduce
-from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
+from symfuse.fused.norm.all_reduce import all_reduce_rmsnorm
+from symfuse.fused.quant.all_reduce import all_reduce
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
 from symfuse.integrations.contexts import close_context
 from symfuse.integrations.serving import can_move, can_reduce, context_for_server

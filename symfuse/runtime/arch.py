@@ -25,7 +25,7 @@ class Arch(Constant):
     """The most shared memory that one program may have."""
     converts_e4m3: bool = False
     """Whether kernels round to e4m3fn with one instruction, rather than in software."""
-    dependent_launch: bool = False
+    pdl: bool = False
     """Whether a kernel can be set up while the one before it still runs."""
 
     def __repr__(self) -> str:
@@ -39,8 +39,8 @@ ARCHITECTURES = {
     for arch in (
         Arch("sm_80", "cuda", 32, None, 300, 163),
         Arch("sm_89", "cuda", 32, _OCP, 32, 99, converts_e4m3=True),
-        Arch("sm_90", "cuda", 32, _OCP, 450, 227, converts_e4m3=True, dependent_launch=True),
-        Arch("sm_100", "cuda", 32, _OCP, 900, 227, converts_e4m3=True, dependent_launch=True),
+        Arch("sm_90", "cuda", 32, _OCP, 450, 227, converts_e4m3=True, pdl=True),
+        Arch("sm_100", "cuda", 32, _OCP, 900, 227, converts_e4m3=True, pdl=True),
         Arch("gfx942", "hip", 64, _FNUZ, 448, 64),
         Arch("gfx950", "hip", 64, _OCP, 538, 160),
         Arch("cpu", "cpu", 32, _OCP, 10, 0),

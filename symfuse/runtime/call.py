@@ -10,16 +10,18 @@ import torch
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
-from symfuse.runtime import kernels, layout
+from symfuse.runtime.device import layout
 from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
-from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.heap import MAX_WORKSPACE
-from symfuse.runtime.parameters import Address
-from symfuse.runtime.recorder import describe
+from symfuse.runtime.faults.recorder import describe
+from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.parameters import Address
+from symfuse.runtime.launch.streams import StreamOrder
+from symfuse.runtime.memory.heap import MAX_WORKSPACE
 from symfuse.runtime.sizes import ceil_div, format_size
-from symfuse.runtime.streams import StreamOrder, wait_interruptibly
+from symfuse.runtime.startup.connect import Communicator
 from symfuse.runtime.tape import TAPE, Launch
+from symfuse.runtime.threads import wait_interruptibly
 
 # All ones is a NaN in every other floating-point type that has one.
 _NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80}
@@ -30,10 +32,10 @@ _kept_for_graphs: list[torch.Tensor] = []
 class Calls:
     """The sequence of a context's calls."""
 
-    def __init__(self, fabric: Fabric) -> None:
-        self.fabric = fabric
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         self.lock = threading.Lock()
-        self.streams = StreamOrder(fabric.device)
+        self.streams = StreamOrder(comm.device)
         self.count = 0
         self.refusing_since: int | None = None
         self.last_refused = 0
@@ -45,35 +47,35 @@ class Calls:
 
     @property
     def reported(self) -> bool:
-        return self.fabric.board.reported
+        return self.comm.status.reported
 
     def raise_if_failed(self) -> None:
-        if self.fabric.board.failed():
-            self.fabric.board.reported = True
-            raise self.fabric.board.error()
+        if self.comm.status.failed():
+            self.comm.status.reported = True
+            raise self.comm.status.error()
 
     def synchronize(self) -> None:
         """Wait for the device. Ctrl-C abandons the context, which ends the kernels that wait."""
-        fabric = self.fabric
-        if fabric.device.type != "cpu":
-            wait_interruptibly(fabric.provider.synchronize, fabric.board.abandon)
+        comm = self.comm
+        if comm.device.type != "cpu":
+            wait_interruptibly(comm.provider.synchronize, comm.status.abandon)
 
     def shut_down(self) -> None:
         """Finish queued work, and unmap the peers."""
-        fabric = self.fabric
-        if fabric.board.is_inherited():
+        comm = self.comm
+        if comm.status.is_inherited():
             return
-        with ExitStack() as last, fabric.mappings:
-            last.callback(fabric.board.say_closed)
+        with ExitStack() as last, comm.mappings:
+            last.callback(comm.status.say_closed)
             self.synchronize()
             if self.streams.has_captured():
-                # A graph may outlive the context. Its kernels then find failed lanes, and give NaN.
-                lanes = fabric.signal_region.view(0, 8 * layout.PACKETS).view(torch.int64)
-                lanes.data[layout.STATE :: layout.LANE_WORDS] = layout.FAILED
-                fabric.provider.synchronize()
-                _kept_for_graphs.append(lanes)
-                if self.lent_workspace:  # PyTorch's kernels write to it, whatever the lanes say.
-                    _kept_for_graphs.append(fabric.heap.workspace)
+                # A graph may outlive the context. Its kernels then find failed channels, and give NaN.
+                channels = comm.signal_region.view(0, 8 * layout.PACKETS).view(torch.int64)
+                channels.data[layout.STATE :: layout.CHANNEL_WORDS] = layout.FAILED
+                comm.provider.synchronize()
+                _kept_for_graphs.append(channels)
+                if self.lent_workspace:  # PyTorch's kernels write to it, whatever the channels say.
+                    _kept_for_graphs.append(comm.heap.workspace)
 
 
 class Call:
@@ -82,10 +84,10 @@ class Call:
     It counts even if the arguments are refused, so a later call never pairs with an earlier one.
     """
 
-    __slots__ = ("_calls", "_range", "_recorded", "fabric", "launched", "operation")
+    __slots__ = ("_calls", "_range", "_recorded", "comm", "launched", "operation")
 
     def __init__(self, calls: Calls, operation: str) -> None:
-        self._calls, self.fabric, self.operation = calls, calls.fabric, operation
+        self._calls, self.comm, self.operation = calls, calls.comm, operation
         self.launched = False
         self._recorded: tuple[str, int] | None = None
 
@@ -108,10 +110,10 @@ class Call:
         if self._range is not None:
             self._range.__exit__(None, None, None)
         if kind is not None and not issubclass(kind, Exception):
-            self.fabric.board.abandon(error)  # Ctrl-C, perhaps halfway through a kernel.
+            self.comm.status.abandon(error)  # Ctrl-C, perhaps halfway through a kernel.
         elif not self.launched:
             terms = (("refused", kind.__name__),) if kind else ()
-            self.fabric.board.sign(calls.count, describe(self.operation, terms))
+            self.comm.status.sign(calls.count, describe(self.operation, terms))
         if kind is None and self._recorded:
             path, nbytes = self._recorded
             calls.paths[self.operation, path] += 1
@@ -119,13 +121,13 @@ class Call:
         if kind is None or self.launched:
             calls.refusing_since = None
             if calls.count - calls.last_refused == layout.COUNT_MASK // 2:
-                self.fabric.board.forget_refusals()  # Before their counts come round again.
+                self.comm.status.forget_refusals()  # Before their counts come round again.
         else:
             calls.last_refused = calls.count
             calls.refusing_since = calls.refusing_since or calls.count
-            self.fabric.board.refuse(calls.refusing_since, calls.count)
+            self.comm.status.refuse(calls.refusing_since, calls.count)
         calls.lock.release()
-        if kind is None and self.fabric.arch.backend == "cpu":
+        if kind is None and self.comm.arch.backend == "cpu":
             calls.raise_if_failed()
 
     @property
@@ -151,23 +153,23 @@ class Call:
         """
         self._calls.streams.follow()
         self._calls.lent_workspace |= self._calls.streams.has_captured()
-        workspace = self.fabric.heap.workspace
+        workspace = self.comm.heap.workspace
         if tape := TAPE.get():
             tape.borrowed = range(workspace.data_ptr(), workspace.data_ptr() + len(workspace))
         return workspace
 
-    def lanes_for(self, mailbox_bytes: int) -> int:
-        """How many lanes a program must pool to have mailboxes of this size."""
-        fabric = self.fabric
-        lanes = max(ceil_div(mailbox_bytes, fabric.slot_bytes), 1)
-        if lanes > fabric.programs:
-            workspace = 2 * fabric.world_size * (mailbox_bytes + 256 * fabric.programs)
+    def channels_for(self, staging_bytes: int) -> int:
+        """How many channels a program must pool to have mailboxes of this size."""
+        comm = self.comm
+        channels = max(ceil_div(staging_bytes, comm.slot_bytes), 1)
+        if channels > comm.programs:
+            workspace = 2 * comm.world_size * (staging_bytes + 256 * comm.programs)
             error = HeapExhaustedError if workspace <= MAX_WORKSPACE else SymfuseError
             raise error(
-                f"{self.operation} streams rows of {format_size(mailbox_bytes)}, which do not fit "
+                f"{self.operation} streams rows of {format_size(staging_bytes)}, which do not fit "
                 f"this heap's workspace: use heap_size='{ceil_div(4 * workspace, 1 << 20)}MiB'"
             )
-        return lanes
+        return channels
 
     def launch(
         self,
@@ -176,7 +178,7 @@ class Call:
         *args: object,
         agreed: dict[str, object],
         results: Iterable[torch.Tensor | None] = (),
-        lanes: int = 1,
+        channels: int = 1,
         threads: int = kernels.THREADS,
         **constants: Hashable,
     ) -> None:
@@ -185,21 +187,21 @@ class Call:
         Peers must make the same call with the same `agreed` terms, which must settle the grid and
         every remote address. `results` are dense tensors that become NaN if the call fails.
         """
-        fabric, description = self.fabric, describe(self.operation, tuple(agreed.items()))
+        comm, description = self.comm, describe(self.operation, tuple(agreed.items()))
         frame = Frame(
-            rank=fabric.rank,
-            signature=fabric.board.sign(self._calls.count, description),
-            timeout_ns=fabric.timeout_ns,
-            heap=fabric.heaps[fabric.rank],
-            signal=fabric.signals[fabric.rank],
-            board=fabric.board_address,
-            slot_bytes=fabric.slot_bytes,
-            lanes=lanes,
-            heaps=fabric.heaps,
-            signals=fabric.signals,
+            rank=comm.rank,
+            signature=comm.status.sign(self._calls.count, description),
+            timeout_ns=comm.timeout_ns,
+            heap=comm.heaps[comm.rank],
+            signal=comm.signals[comm.rank],
+            status=comm.status_address,
+            slot_bytes=comm.slot_bytes,
+            channels=channels,
+            heaps=comm.heaps,
+            signals=comm.signals,
             results=tuple(_as_result(tensor) for tensor in results if tensor is not None),
-            arch=fabric.arch,
-            program=Program(threads, lanes > 1),
+            arch=comm.arch,
+            program=Program(threads, channels > 1),
         )
         self._calls.streams.follow()
         kernels.launch(
@@ -207,8 +209,8 @@ class Call:
             programs,
             (frame, *args),
             constants,
-            device=fabric.device,
-            arch=fabric.arch,
+            device=comm.device,
+            arch=comm.arch,
             threads=threads,
         )
         self.launched = True

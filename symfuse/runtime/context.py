@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 import triton
 
-from symfuse.runtime import layout
 from symfuse.runtime.arch import DeviceLike
-from symfuse.runtime.board import PATIENCE_AFTER_FAULT
 from symfuse.runtime.call import Call, Calls
+from symfuse.runtime.device import layout
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.errors import PeerTimeoutError, SymfuseError
-from symfuse.runtime.fabric import Span, connect
-from symfuse.runtime.rendezvous import Rendezvous
-from symfuse.runtime.streams import outside_capture
+from symfuse.runtime.faults.status import PATIENCE_AFTER_FAULT
+from symfuse.runtime.startup.connect import Span, connect
+from symfuse.runtime.startup.rendezvous import Rendezvous
+from symfuse.runtime.threads import outside_capture
 
 by_name: "weakref.WeakValueDictionary[str, Context]" = weakref.WeakValueDictionary()
 """A compiled graph cannot hold a context, so it holds its name."""
@@ -39,7 +39,7 @@ def meet(call: Call, **agreed: object) -> None:
 
 
 class Context:
-    """Ranks that are joined by a symmetric heap on each host. Creating one is collective.
+    """Ranks that are joined by a symmetric heap on each node. Creating one is collective.
 
     Args:
         group: an existing process group of any backend; the default group if None.
@@ -53,7 +53,7 @@ class Context:
     """
 
     _spanning: ClassVar[Any]
-    """The subclass for a group that spans hosts, which `symfuse.hosts` puts here."""
+    """The subclass for a group that spans nodes, which `symfuse.multinode` puts here."""
 
     def __init__(
         self,
@@ -71,21 +71,21 @@ class Context:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
         meeting = Rendezvous(group, timeout)
-        fabric = connect(meeting, heap_size, device, timeout, programs)
+        comm = connect(meeting, heap_size, device, timeout, programs)
         self.group = group
-        self.rank, self.world_size, self.device = meeting.rank, meeting.world_size, fabric.device
+        self.rank, self.world_size, self.device = meeting.rank, meeting.world_size, comm.device
         # Shapes depend on the rank and the size, so these must be in a compiled graph's cache key.
         self.name = f"{next(_numbers)}:{self.rank}/{self.world_size}"
         by_name[self.name] = self
         self._timeout = timeout
-        self._hardware, self._ranks_per_gpu = fabric.hardware, fabric.ranks_per_gpu
+        self._hardware, self._ranks_per_gpu = comm.hardware, comm.ranks_per_gpu
         self._on_close = ExitStack()
-        if isinstance(fabric, Span):
+        if isinstance(comm, Span):
             # Only the ranks together can tell which kind they need, and that is after `__new__`.
             self.__class__ = self._spanning
-            self._spanning._join(self, meeting, fabric)
+            self._spanning._join(self, meeting, comm)
             return
-        self._calls: Calls | None = Calls(fabric)
+        self._calls: Calls | None = Calls(comm)
         self._paths, self._nbytes = self._calls.paths, self._calls.nbytes
         self._dead: list[int] = []
         self._shut_down = weakref.finalize(self, outside_capture, self._calls.shut_down)
@@ -109,7 +109,7 @@ class Context:
             except RuntimeError as error:
                 raise ValueError(f"bad shape {size}: {error}") from None
             if like.nbytes:
-                tensor = call.fabric.heap.allocate(like.nbytes).view(like.dtype).view(size)
+                tensor = call.comm.heap.allocate(like.nbytes).view(like.dtype).view(size)
             else:
                 tensor = torch.empty_like(like, device=self.device)
             meet(call, shape=size, dtype=like.dtype)
@@ -126,7 +126,7 @@ class Context:
         with start_call(self, "free") as call:
             if not isinstance(tensor, torch.Tensor):
                 raise TypeError(f"free takes a tensor, got {type(tensor).__name__}")
-            meet(call, offset=call.fabric.heap.free(tensor) if tensor.nbytes else None)
+            meet(call, offset=call.comm.heap.free(tensor) if tensor.nbytes else None)
             tensor.data = tensor.new_empty(0)
 
     def launch(
@@ -144,8 +144,8 @@ class Context:
         where their heap tensors lie. `results` become NaN if the call fails.
         """
         with start_call(self, kernel.__name__) as call:
-            fabric = call.fabric
-            limit = min(fabric.programs, layout.packet_programs(self.world_size))
+            comm = call.comm
+            limit = min(comm.programs, layout.packet_programs(self.world_size))
             if not 1 <= programs <= limit:
                 raise ValueError(f"programs must be from 1 to {limit} here, got {programs}")
             if not all(result.is_contiguous() for result in results):
@@ -153,7 +153,7 @@ class Context:
             tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
             if any(tensor.device != self.device for tensor in tensors):
                 raise ValueError(f"every tensor must be on {self.device}")
-            places = tuple(map(fabric.heap.offset_of, tensors))
+            places = tuple(map(comm.heap.offset_of, tensors))
             terms = {**(agreed or {}), **constants, "programs": programs, "heap offsets": places}
             call.launch(kernel, programs, *args, agreed=terms, results=results, **constants)
             call.record("custom", sum(result.nbytes for result in results))
@@ -166,7 +166,7 @@ class Context:
 
     def survivors(self) -> list[int]:
         """The ranks whose process has not died, or had not by the time that `close` returned."""
-        dead = self._calls.fabric.board.find_dead() if self._calls else self._dead
+        dead = self._calls.comm.status.find_dead() if self._calls else self._dead
         return [rank for rank in range(self.world_size) if rank not in dead]
 
     def stats(self) -> dict[str, dict[str, Any]]:
@@ -187,22 +187,22 @@ class Context:
 
     def _close(self, quietly: bool) -> None:
         calls, self._calls = self._calls, None
-        if calls is None or calls.fabric.board.is_inherited():
+        if calls is None or calls.comm.status.is_inherited():
             return
-        board = calls.fabric.board
+        status = calls.comm.status
         del self.group  # Held past its destruction, a Gloo group can abort the process at exit.
         with self._on_close:
             self._shut_down()
             # Memory should outlive the peers' mappings of it, so wait for them to let go.
-            missing = board.leave(PATIENCE_AFTER_FAULT if quietly else self._timeout)
-            self._dead = board.find_dead()
+            missing = status.leave(PATIENCE_AFTER_FAULT if quietly else self._timeout)
+            self._dead = status.find_dead()
         if quietly or calls.reported:
             return
         calls.raise_if_failed()
         if missing:
             raise PeerTimeoutError(
                 f"rank {missing[0]} did not close within {self._timeout:g} s\n"
-                + board.flight_record()
+                + status.flight_record()
             )
 
     def __enter__(self) -> "Context":
@@ -213,7 +213,7 @@ class Context:
             kind = None  # Peers may still be in their last call.
         # Peers already know of a refusal, and give the better error for it.
         if kind is not None and self._calls and not self._calls.refusing_since:
-            self._calls.fabric.board.abandon(error)
+            self._calls.comm.status.abandon(error)
         self._close(quietly=kind is not None)
 
 

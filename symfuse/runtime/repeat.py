@@ -21,7 +21,7 @@ import torch
 from symfuse.runtime.call import Call, Calls
 from symfuse.runtime.context import Context
 from symfuse.runtime.device.link import Frame
-from symfuse.runtime.parameters import extent
+from symfuse.runtime.launch.parameters import extent
 from symfuse.runtime.tape import TAPE, Launch, Tape, TorchCall
 
 _P = ParamSpec("_P")
@@ -125,7 +125,7 @@ def _describe(values: Any, tensors: dict[int, torch.Tensor]) -> Hashable:
 
 def _placement(calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> Hashable:
     """Each tensor's place in the heap or else its alignment, and how any of them overlap."""
-    heap = calls.fabric.heap.addresses
+    heap = calls.comm.heap.addresses
     terms: list[object] = [start if start in heap else start & 15 for start in starts]
     if len(starts) > 1:
         first = reach = 0
@@ -221,10 +221,10 @@ def _scale_view(number: int, tensor: torch.Tensor, view: torch.Tensor) -> _Maker
 
 
 def _perform(script: _Script, calls: Calls, tensors: list[torch.Tensor], starts: list[int]) -> Any:
-    fabric, (operation, path, nbytes) = calls.fabric, script.record
+    comm, (operation, path, nbytes) = calls.comm, script.record
     with Call(calls, operation) as call:
         for shape, strides, dtype in script.allocations:
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=fabric.device))
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=comm.device))
             starts.append(tensors[-1].data_ptr())
         stream = calls.streams.follow()
         if script.borrows:
@@ -238,7 +238,7 @@ def _perform(script: _Script, calls: Calls, tensors: list[torch.Tensor], starts:
             for place, number in places:
                 words[place] = starts[number]
             if launch.description:
-                words[_SIGNATURE] = fabric.board.sign(calls.count, launch.description)
+                words[_SIGNATURE] = comm.status.sign(calls.count, launch.description)
             launch.queue(stream)
             call.launched |= launch.description is not None
         call.record(path, nbytes)

@@ -1,4 +1,4 @@
-"""Handing a call to its form in `symfuse.hosts`, if its context spans hosts."""
+"""Handing a call to its form in `symfuse.multinode`, if its context spans nodes."""
 
 import functools
 import inspect
@@ -18,14 +18,14 @@ def may_span(operation: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(operation)
     def call(*args: _P.args, **options: _P.kwargs) -> _R:
         ctx = args[position] if len(args) > position else options.get("ctx")
-        if getattr(ctx, "_spans_hosts", False):
+        if getattr(ctx, "_spans_nodes", False):
             return _forms[operation.__name__](*args, **options)
         return operation(*args, **options)
 
     return call
 
 
-def across_hosts(form: Callable[_P, _R]) -> Callable[_P, _R]:
+def across_nodes(form: Callable[_P, _R]) -> Callable[_P, _R]:
     """Have `form` serve the operation of its name, whose parameters it must have."""
     _forms[form.__name__] = form
     return form

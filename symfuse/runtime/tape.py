@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from symfuse.runtime.recorder import Description
+from symfuse.runtime.faults.recorder import Description
 
 
 @dataclass(slots=True)

@@ -33,8 +33,8 @@ def quantized_reduce(xs, quant, op="sum"):
     """Quantised on the way to the sum, and again on the way back."""
 
     def through_wire(x):
-        pieces = x.split(8192, -1) if x.shape[-1] > 32768 else [x]
-        return torch.cat([dequantize(*quantize(piece, quant), quant) for piece in pieces], -1)
+        chunks = x.split(8192, -1) if x.shape[-1] > 32768 else [x]
+        return torch.cat([dequantize(*quantize(chunk, quant), quant) for chunk in chunks], -1)
 
     return through_wire(reduce([through_wire(x) for x in xs], op)).to(xs[0].dtype)
 

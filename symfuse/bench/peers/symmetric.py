@@ -63,7 +63,7 @@ class Memory:
         return [arena[start : start + x.nbytes].view(x.dtype) for arena in self._arenas]
 
     def require_room(self, grid: Grid, size: int) -> None:
-        """Each block waits for its twin on every rank, so a rank left no room stops them all.
+        """Each block waits for its peer program on every rank, so a rank left no room stops them all.
 
         The kernels' launch bounds promise only one block to a multiprocessor.
         """

@@ -10,15 +10,15 @@ import torch
 
 import symfuse
 from symfuse.bench.options import Options
-from symfuse.bench.soak.forms import FORMS, Form, broken_form
 from symfuse.bench.soak.sequence import HEAP_SIZE, Rig, Sequence, Step
+from symfuse.bench.soak.variants import VARIANTS, Variant, broken_variant
 from symfuse.bench.team import Team
-from symfuse.runtime import layout
+from symfuse.runtime.device import layout
 
 _GRAPH_CALLS = 2000
 _EAGER_CALLS = 16  # After each replay.
 _REPLAYS = 250  # Of one graph, before the next is drawn.
-_RARER = 0.2  # Each of a form's sizes, than the one before.
+_RARER = 0.2  # Each of a variant's sizes, than the one before.
 
 
 class Outcome(NamedTuple):
@@ -34,9 +34,9 @@ def main(options: Options) -> int:
     """Returns 1 if any result was wrong. It uses the default process group, if there is one."""
     with symfuse.init(HEAP_SIZE, options.device, options.timeout) as ctx:
         calls = options.total_calls or (10_000_000 if ctx.device.type == "cuda" else 100)
-        forms = (broken_form(options.flaw), *FORMS) if options.flaw else FORMS
+        variants = (broken_variant(options.flaw), *VARIANTS) if options.flaw else VARIANTS
         team, started, outcome = Team(ctx), time.monotonic(), Outcome()
-        for outcome in soak(ctx, team, forms, calls, options.seed):
+        for outcome in soak(ctx, team, variants, calls, options.seed):
             if ctx.rank == 0:
                 progress = f"[{time.monotonic() - started:5.1f} s] {outcome.calls:,} calls"
                 print(f"symfuse: {progress}", file=sys.stderr, flush=True)
@@ -54,7 +54,7 @@ def main(options: Options) -> int:
 
 
 def soak(
-    ctx: symfuse.Context, team: Team, forms: tuple[Form, ...], calls: int, seed: int
+    ctx: symfuse.Context, team: Team, variants: tuple[Variant, ...], calls: int, seed: int
 ) -> Iterator[Outcome]:
     """The totals so far, the same on all ranks, until `calls` are made or one was wrong.
 
@@ -62,7 +62,7 @@ def soak(
     """
     rig, outcome = Rig(ctx, seed), Outcome()
     _approach_the_last_tag(ctx, min(calls // 8, 10_000))
-    for batch in _batches(rig, forms, calls):
+    for batch in _batches(rig, variants, calls):
         counts = [len(sequence.steps) for sequence in batch]
         wrong = torch.cat([sequence.run() for sequence in batch])
         ctx.synchronize()
@@ -83,15 +83,15 @@ def soak(
         yield outcome
 
 
-def _batches(rig: Rig, forms: tuple[Form, ...], left: int) -> Iterator[list[Sequence]]:
+def _batches(rig: Rig, variants: tuple[Variant, ...], left: int) -> Iterator[list[Sequence]]:
     """Sequences to run one after another, with no pause in which the ranks could fall into step."""
     by_rarity = sorted(
-        (rarity, number, Step(form, size))
-        for number, form in enumerate(forms)
-        for rarity, size in enumerate(form.sizes)
+        (rarity, number, Step(variant, size))
+        for number, variant in enumerate(variants)
+        for rarity, size in enumerate(variant.sizes)
     )
     steps = [step for _, _, step in by_rarity]
-    weights = [step.form.weight * _RARER**rarity for rarity, _, step in by_rarity]
+    weights = [step.variant.weight * _RARER**rarity for rarity, _, step in by_rarity]
 
     def draw(count: int) -> Sequence:
         return Sequence(rig, rig.shared_dice.choices(steps, weights, k=count))
@@ -112,5 +112,5 @@ def _batches(rig: Rig, forms: tuple[Form, ...], left: int) -> Iterator[list[Sequ
 
 def _approach_the_last_tag(ctx: symfuse.Context, rounds: int) -> None:
     """Make the packet tags wrap after this many more rounds, rather than after four billion."""
-    signals = ctx._open_calls().fabric.signal_region.view(0, 8 * layout.PACKETS).view(torch.int32)
-    signals[2 * layout.STATE + 1 :: 2 * layout.LANE_WORDS] = -2 - rounds  # A state's upper half.
+    signals = ctx._open_calls().comm.signal_region.view(0, 8 * layout.PACKETS).view(torch.int32)
+    signals[2 * layout.STATE + 1 :: 2 * layout.CHANNEL_WORDS] = -2 - rounds  # A state's upper half.

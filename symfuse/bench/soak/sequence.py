@@ -13,7 +13,7 @@ from symfuse.bench.options import FLAWS
 from symfuse.bench.soak import deck
 from symfuse.bench.soak.broken import broken_all_reduce
 from symfuse.bench.soak.deck import Arena, Cards, Deck, cards
-from symfuse.bench.soak.forms import Form
+from symfuse.bench.soak.variants import Variant
 
 HEAP_SIZE = "16MiB"  # Small, so that a message of three megabytes takes several rounds.
 _STAGE_BYTES = {"x": 5 << 20, "out": 5 << 20, "scales": 8 << 10}
@@ -21,13 +21,13 @@ _SHARDED = ("reduce_scatter", "all_gather", "all_to_all", "reduce_scatter_rmsnor
 
 
 class Step(NamedTuple):
-    form: Form
+    variant: Variant
     size: int
 
     def __str__(self) -> str:
         rows = f"{self.size} row{'s' * (self.size != 1)}"
-        each = " a rank" if self.form.operation in _SHARDED else ""
-        return f"{self.form.operation} ({self.form.algorithm}) of {rows}{each}"
+        each = " a rank" if self.variant.operation in _SHARDED else ""
+        return f"{self.variant.operation} ({self.variant.algorithm}) of {rows}{each}"
 
 
 class Rig:
@@ -98,7 +98,7 @@ class Sequence:
         self, number: int, step: Step
     ) -> tuple[dict[str, tuple[Arena, slice]], dict[str, Any]]:
         """Reserve a call's tensors, by their roles, and choose its other arguments."""
-        ctx, operation, size = self._rig.ctx, step.form.operation, step.size
+        ctx, operation, size = self._rig.ctx, step.variant.operation, step.size
         rank, world, first = ctx.rank, ctx.world_size, self._dealt
         rows = size * world if operation == "all_to_all" else size
         if operation.startswith("reduce_scatter"):
@@ -106,7 +106,7 @@ class Sequence:
         self._dealt += rows
         start, stop = symfuse.shard_range(rows, world, rank)
         tensors: dict[str, tuple[Arena, slice]] = {}
-        options: dict[str, Any] = {"algorithm": step.form.algorithm}
+        options: dict[str, Any] = {"algorithm": step.variant.algorithm}
 
         def whole(suit: int) -> Cards:
             return cards(suit, first, rows)
@@ -152,15 +152,15 @@ class Sequence:
     def _bind(
         self, step: Step, places: dict[str, tuple[Arena, slice]], options: dict[str, Any]
     ) -> Callable[[], object]:
-        form, rig = step.form, self._rig
+        variant, rig = step.variant, self._rig
         kept = {role: arena.rows[rows] for role, (arena, rows) in places.items()}
-        roles = [role for role in _STAGE_BYTES if role in kept and form.on_heap]
+        roles = [role for role in _STAGE_BYTES if role in kept and variant.on_heap]
         staged = {role: rig.stage(role, kept[role]) for role in roles}
         arguments: dict[str, Any] = kept | staged | options
         if "scales" in arguments:
             arguments["out"] = arguments["out"], arguments.pop("scales")
         function = (
-            broken_all_reduce if form.algorithm in FLAWS else getattr(symfuse, form.operation)
+            broken_all_reduce if variant.algorithm in FLAWS else getattr(symfuse, variant.operation)
         )
         call = functools.partial(function, arguments.pop("x"), ctx=rig.ctx, **arguments)
         if not staged:

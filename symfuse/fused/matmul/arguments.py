@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from symfuse.comms.arguments import Output, gather_sizes, overlap, shard_sizes, split_sizes
-from symfuse.comms.plan import Parts
-from symfuse.fused.matmul.product import Product, as_matrix, check_product, planes_of
-from symfuse.fused.norm import NormCall
+from symfuse.comms.schedule import Parts
+from symfuse.fused.matmul.local import Product, as_matrix, check_gemm, planes_of
+from symfuse.fused.norm.rmsnorm import NormCall
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
@@ -47,7 +47,7 @@ class GatherCall:
         self, call: Call, given: Factors, sizes: Sequence[int] | None, out: Tensor | None
     ) -> None:
         self.given, x, weight = given, given.x, given.weight
-        product, dtype = check_product(call.fabric, *given)
+        product, dtype = check_gemm(call.comm, *given)
         self.tracked = is_tracked(x, weight, given.bias, out=out, x_scales=given.x_scales)
         self.sizes = gather_sizes(call, sizes, len(x))
         self.shards, leading = _row_shards(x, self.sizes), (sum(self.sizes), *x.shape[1:-1])
@@ -76,7 +76,7 @@ class ScatterCall:
         norm: NormOptions,
     ) -> None:
         self.given, x, weight, bias = given, given.x, given.weight, given.bias
-        product, dtype = check_product(call.fabric, *given)
+        product, dtype = check_gemm(call.comm, *given)
         self.tracked = is_tracked(
             *(x, weight, bias),
             out=out,
@@ -137,7 +137,7 @@ def _norm_of(call: Call, total: Tensor, norm: NormOptions, out: OutLike) -> Norm
         if given or norm.weight_offset or norm.keep_normed:
             raise ValueError("residual, quant and the norm's other options need a norm_weight")
         return None
-    check_rows("the product", total, call.fabric.device)
+    check_rows("the product", total, call.comm.device)
     return NormCall(
         *(call, total, norm.weight),
         residual=norm.residual,

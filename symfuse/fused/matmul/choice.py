@@ -1,9 +1,9 @@
 """Choosing between the two algorithms. Only agreed values go in, so all ranks choose alike."""
 
-from symfuse.comms.plan import Parts
+from symfuse.comms.schedule import Parts
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import meet
-from symfuse.runtime.fabric import Fabric
+from symfuse.runtime.startup.connect import Communicator
 
 MATMUL_ALGORITHMS = ("overlapped", "sequential")
 
@@ -18,13 +18,13 @@ _PCIE_GBPS = 100
 _LONG_WAIT_ROWS = 256
 
 
-def choose_algorithm(fabric: Fabric, forced: str | None, shards: Parts, *, gather: bool) -> str:
+def choose_algorithm(comm: Communicator, forced: str | None, shards: Parts, *, gather: bool) -> str:
     if forced is None:
-        world, rows = fabric.world_size, sum(shards.counts)
+        world, rows = comm.world_size, sum(shards.counts)
         # Ranks that share a GPU have no link to hide, and a kernel that waits gets only its share.
-        separate = fabric.ranks_per_gpu == 1
+        separate = comm.ranks_per_gpu == 1
         even = max(shards.counts) * world <= 1.1 * rows
-        if fabric.arch.link_gbps < _PCIE_GBPS:
+        if comm.arch.link_gbps < _PCIE_GBPS:
             pays = world >= _PCIE_RANKS
         else:
             pays = gather and world >= _NVLINK_GATHER_RANKS
@@ -38,5 +38,5 @@ def choose_algorithm(fabric: Fabric, forced: str | None, shards: Parts, *, gathe
 
 def wait_lightly(call: Call, rows: int, agreed: dict[str, object]) -> None:
     """On a shared GPU, wait in one program: a whole grid would slow the GEMMs that it waits for."""
-    if call.fabric.ranks_per_gpu > 1 and rows >= _LONG_WAIT_ROWS:
+    if call.comm.ranks_per_gpu > 1 and rows >= _LONG_WAIT_ROWS:
         meet(call, **agreed)

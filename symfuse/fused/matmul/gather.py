@@ -13,16 +13,16 @@ import triton.language as tl
 
 from symfuse.comms.cost import Cost, choose
 from symfuse.comms.move import Move, launch_move, move_costs
-from symfuse.comms.plan import Parts
+from symfuse.comms.schedule import Parts
 from symfuse.fused.gemm import FULL_GRID, Operand, choose_blocks, store_tile, tile_at
 from symfuse.fused.matmul.choice import wait_lightly
-from symfuse.fused.matmul.product import (
+from symfuse.fused.matmul.local import (
     Product,
     column_tiles,
     describe,
+    gemm_tile,
     multiply,
     planes_of,
-    product_tile,
     run_of,
 )
 from symfuse.fused.matmul.staging import (
@@ -47,7 +47,7 @@ from symfuse.runtime.device.progress import (
     draw_ticket,
 )
 from symfuse.runtime.errors import HeapExhaustedError
-from symfuse.runtime.kernels import THREADS
+from symfuse.runtime.launch.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2, round_up
 from symfuse.runtime.tape import off_tape
 
@@ -138,7 +138,7 @@ def _gather_matmul_kernel(
         if healthy(link):
             rows = gathered_lines(window, block * ROWS, ROWS)
             columns = run_of(descriptor, column, WIDTH, BLOCKS.columns)
-            tile = product_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
+            tile = gemm_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
             store_tile(out, rows, columns, tile, WIDTH, False, frame.arch)
         index = draw_ticket(queue.tiles_drawn)
 
@@ -157,14 +157,14 @@ def _pull_kernel(frame: Frame, window: Window, planes: tl.tuple, first: tl.tenso
 
 
 def _queue(call: Call, window: Window, height: int) -> Queue:
-    fabric, blocks = call.fabric, ceil_div(window.rows, height)
-    start, stop = (*window.starts, window.rows)[fabric.rank : fabric.rank + 2]
+    comm, blocks = call.comm, ceil_div(window.rows, height)
+    start, stop = (*window.starts, window.rows)[comm.rank : comm.rank + 2]
     first = ceil_div(start, height)
     own = max((blocks if stop == window.rows else stop // height) - first, 0)
     length = round_up(blocks + 1, 2)  # Each row is then aligned, and picks the same kernel.
     off_tape()
-    counters = torch.zeros(3, length, dtype=torch.int64, device=fabric.device)
-    return Queue(blocks, first, own, fabric.programs // _PROGRAMS_PER_PULLER, *counters)
+    counters = torch.zeros(3, length, dtype=torch.int64, device=comm.device)
+    return Queue(blocks, first, own, comm.programs // _PROGRAMS_PER_PULLER, *counters)
 
 
 def _overlapped(
@@ -175,8 +175,8 @@ def _overlapped(
     shards: Parts,
     agreed: dict[str, object],
 ) -> None:
-    fabric, (x, weight, bias) = call.fabric, product.for_kernels()
-    if not capacity(fabric, own):
+    comm, (x, weight, bias) = call.comm, product.for_kernels()
+    if not capacity(comm, own):
         raise HeapExhaustedError(
             f"{call.operation} stages rows of {format_size(row_bytes(own))}, which do not fit this "
             f"heap's workspace: use heap_size='{row_bytes(own) // 2**18 + 2}MiB'"
@@ -186,15 +186,15 @@ def _overlapped(
     side = 128 if len(out) > 64 else 64
     blocks = choose_blocks(
         *(next_power_of_2(len(out)), out.shape[1], x.storage, weight.storage),
-        *(x.data.itemsize, fabric.arch),
-        programs=min(fabric.programs, FULL_GRID),
-        area=side * side if weight.storage.form else 128 * 256,
+        *(x.data.itemsize, comm.arch),
+        programs=min(comm.programs, FULL_GRID),
+        area=side * side if weight.storage.format else 128 * 256,
     )
     for window, planes in stage(call, own, planes_of(x), shards, blocks.threads):
         call.launch(
             _gather_matmul_kernel,
-            fabric.programs,
-            *(x, weight, bias, describe(weight, blocks.columns, blocks, fabric.arch)),
+            comm.programs,
+            *(x, weight, bias, describe(weight, blocks.columns, blocks, comm.arch)),
             *(out, window, planes, _queue(call, window, blocks.rows)),
             agreed=agreed,
             results=[out, *planes_of(x)],
@@ -211,24 +211,24 @@ def _gather(
     shards: Parts,
     agreed: dict[str, object],
 ) -> None:
-    fabric, longest = call.fabric, max(shards.counts) * row_bytes(own)
-    costs = move_costs(fabric, longest, on_heap=False)
-    if capacity(fabric, own):
-        costs["staged"] = Cost(4, 2, longest * (fabric.world_size - 1), 1, longest, launches=2)
+    comm, longest = call.comm, max(shards.counts) * row_bytes(own)
+    costs = move_costs(comm, longest, on_heap=False)
+    if capacity(comm, own):
+        costs["staged"] = Cost(4, 2, longest * (comm.world_size - 1), 1, longest, launches=2)
     route = choose(call, None, longest, costs)
     wait_lightly(call, len(gathered[0]), agreed)
     if route == "staged":
         for window, planes in stage(call, own, gathered, shards, THREADS):
             # Ranks on one GPU read in step, and share its cache. Others spread over the links.
-            first = 0 if fabric.ranks_per_gpu > 1 else window.starts[fabric.rank] // BATCH
-            programs = min(ceil_div(max(window.rows, 1), BATCH), fabric.programs)
+            first = 0 if comm.ranks_per_gpu > 1 else window.starts[comm.rank] // BATCH
+            programs = min(ceil_div(max(window.rows, 1), BATCH), comm.programs)
             call.launch(
                 _pull_kernel, programs, window, planes, first, agreed=agreed, results=gathered
             )
     else:
         for rows, whole in zip(own, gathered, strict=True):
             parts = Parts.adjacent([count * row_bytes([rows]) for count in shards.counts])
-            sends = Parts.overlaid([rows.nbytes] * fabric.world_size)
+            sends = Parts.overlaid([rows.nbytes] * comm.world_size)
             launch_move(call, Move(rows, whole, sends, parts), route, agreed)
 
 
@@ -241,7 +241,7 @@ def _sequential(
     agreed: dict[str, object],
 ) -> None:
     _gather(call, own, planes_of(product.x), shards, agreed)
-    multiply(product, out, call.fabric.arch)
+    multiply(product, out, call.comm.arch)
 
 
 GATHERS = {"overlapped": _overlapped, "sequential": _sequential}

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from symfuse.comms.arguments import check_tensor
+from symfuse.fused.matmul.local import DTYPES
 from symfuse.fused.matmul.operations import all_gather_matmul, matmul_reduce_scatter
-from symfuse.fused.matmul.product import DTYPES
 from symfuse.runtime.context import Context
 from symfuse.runtime.sizes import shard_range
 

@@ -10,7 +10,7 @@ from symfuse.comms.reduce_scatter import reduce_scatter
 from symfuse.fused.matmul.arguments import Factors, GatherCall, NormOptions, ScatterCall
 from symfuse.fused.matmul.choice import choose_algorithm
 from symfuse.fused.matmul.gather import GATHERS
-from symfuse.fused.matmul.product import as_matrix
+from symfuse.fused.matmul.local import as_matrix
 from symfuse.fused.matmul.scatter import SCATTERS
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
@@ -48,7 +48,7 @@ def all_gather_matmul(
     factors = Factors(x, x_scales, weight, weight_scale, bias, out_dtype)
     with start_call(ctx, "all_gather_matmul") as call:
         job = GatherCall(call, factors, sizes, out)
-        algorithm = choose_algorithm(call.fabric, algorithm, job.shards, gather=True)
+        algorithm = choose_algorithm(call.comm, algorithm, job.shards, gather=True)
         agreed, result = {**job.agreed, "matmul": algorithm}, as_matrix(job.result.buffer)
         GATHERS[algorithm](call, job.own, job.product, result, job.shards, agreed)
         call.record(algorithm, job.gathered[0].nbytes)
@@ -91,12 +91,12 @@ def matmul_reduce_scatter(
     norm = NormOptions(norm_weight, residual, eps, quant, residual_out, weight_offset, keep_normed)
     with start_call(ctx, "matmul_reduce_scatter") as call:
         job = ScatterCall(call, ctx, factors, sizes, out, norm)
-        algorithm = choose_algorithm(call.fabric, algorithm, job.shards, gather=False)
+        algorithm = choose_algorithm(call.comm, algorithm, job.shards, gather=False)
         agreed, result = {**job.agreed, "matmul": algorithm}, as_matrix(job.result.buffer)
         SCATTERS[algorithm](call, job.product, result, job.shards, agreed)
         call.record(algorithm, job.nbytes)
         if job.norm:
-            job.norm.launch_on(job.result.buffer, call.fabric.arch)
+            job.norm.launch_on(job.result.buffer, call.comm.arch)
             return job.norm.deliver()
     return deliver_scattered(job, ctx)
 

@@ -1,7 +1,7 @@
 """The product, then reduce-scatter. A rank's links carry `(W - 1) / W` of its product out.
 
 In the overlapped kernel a tile has an equal share of rows from every shard. So few rows still
-make full tiles, every tile loads all links alike, and twins sum just the tiles that they made.
+make full tiles, every tile loads all links alike, and peer programs sum just the tiles that they made.
 """
 
 from dataclasses import replace
@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.cost import choose
-from symfuse.comms.plan import Parts
 from symfuse.comms.reduce_scatter import launch_scatter, scatter_costs
+from symfuse.comms.schedule import Parts
 from symfuse.fused.gemm import (
     FULL_GRID,
     Lines,
@@ -23,22 +23,22 @@ from symfuse.fused.gemm import (
     tile_at,
 )
 from symfuse.fused.matmul.choice import wait_lightly
-from symfuse.fused.matmul.product import (
+from symfuse.fused.matmul.local import (
     Product,
     column_tiles,
+    gemm_tile,
     multiply,
-    product_tile,
 )
 from symfuse.fused.moe.experts import BLOCK
 from symfuse.runtime.call import Call
-from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
-from symfuse.runtime.kernels import THREADS
+from symfuse.runtime.launch.kernels import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 from symfuse.runtime.tape import off_tape, scratch
 
@@ -60,7 +60,9 @@ def _push_tile(link: Link, tile: tl.tensor, live: tl.tensor, slot: tl.tensor) ->
     """Mail each live row to its owner, which may be this rank."""
     SHARE: tl.constexpr = tile.shape[0] // len(link.frame.heaps)
     line, column = tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
-    mail = outbox(link, line // SHARE, tile.dtype) + (slot * SHARE + line % SHARE) * tile.shape[1]
+    mail = (
+        send_buffer(link, line // SHARE, tile.dtype) + (slot * SHARE + line % SHARE) * tile.shape[1]
+    )
     tl.store(mail[:, None] + column[None, :], tile, live[:, None])
 
 
@@ -85,7 +87,7 @@ def _sum_tile(
         at = (slot * SHARE + line) * BLOCKS.columns + tl.arange(0, BLOCKS.columns)[None, :]
         terms: tl.tuple = ()
         for source in tl.static_range(WORLD):
-            terms += (tl.load(inbox(link, source, out.dtype.element_ty) + at, line < count),)
+            terms += (tl.load(recv_buffer(link, source, out.dtype.element_ty) + at, line < count),)
         places = out + (row_tile * SHARE + line).to(tl.int64) * WIDTH + columns.at[None, :]
         total = reduce_blocks(terms, "sum", link.frame.arch)
         tl.store(places, total, (line < count) & columns.live[None, :])
@@ -108,14 +110,14 @@ def _matmul_scatter_kernel(
     link = begin(frame)
     row_tiles, slots, programs = row_tiles.to(tl.int32), slots.to(tl.int32), tl.num_programs(0)
     tiles = row_tiles * COLUMN_TILES
-    # A program waits for its twins only when its mailboxes are full, or it has no tile left.
+    # A program waits for its peer programs only when its mailboxes are full, or it has no tile left.
     for first in tl.range(tl.program_id(0), tiles, slots * programs, disable_licm=True):
         filled = tl.minimum(tl.cdiv(tiles - first, programs), slots)
         for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
             row, column = tile_at(first + slot * programs, row_tiles, COLUMN_TILES)
             rows = _shared_rows(shards, row, BLOCKS.rows)
             columns = lines_from(column * BLOCKS.columns, WIDTH, BLOCKS.columns)
-            tile = product_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
+            tile = gemm_tile(x, weight, bias, rows, columns, BLOCKS, frame.arch)
             _push_tile(link, narrow(tile, out.dtype.element_ty, frame.arch), rows.live, slot)
         link = barrier(link)
         for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):
@@ -128,29 +130,29 @@ def _matmul_scatter_kernel(
 def _overlapped(
     call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
 ) -> None:
-    fabric, width, longest = call.fabric, out.shape[1], max(*shards.counts, 1)
+    comm, width, longest = call.comm, out.shape[1], max(*shards.counts, 1)
     x, weight, bias = product.for_kernels()
     # Ranks may differ in their depth and their scales, but not in their tiles.
-    form = x.storage.form
-    any_rank = Storage(width, form and replace(form, group=BLOCK))
+    fmt = x.storage.format
+    any_rank = Storage(width, fmt and replace(fmt, group=BLOCK))
     blocks = choose_blocks(
-        *(next_power_of_2(longest * fabric.world_size), width, any_rank, any_rank),
-        *(x.data.itemsize, fabric.arch),
-        programs=min(fabric.programs, FULL_GRID),
-        area=fabric.slot_bytes * fabric.world_size // out.itemsize,
+        *(next_power_of_2(longest * comm.world_size), width, any_rank, any_rank),
+        *(x.data.itemsize, comm.arch),
+        programs=min(comm.programs, FULL_GRID),
+        area=comm.slot_bytes * comm.world_size // out.itemsize,
     )
-    share = blocks.rows // fabric.world_size
-    row_tiles, mail_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
-    lanes = call.lanes_for(mail_bytes)
+    share = blocks.rows // comm.world_size
+    row_tiles, staged_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
+    channels = call.channels_for(staged_bytes)
     # The owners' addresses take registers too, so a middling tile gets more threads than usual.
     threads = max(blocks.threads, min(blocks.rows * blocks.columns // 32, THREADS))
     call.launch(
         _matmul_scatter_kernel,
-        min(row_tiles * ceil_div(max(width, 1), blocks.columns), fabric.programs // lanes),
-        *(x, weight, bias, out, shards, row_tiles, lanes * fabric.slot_bytes // mail_bytes),
+        min(row_tiles * ceil_div(max(width, 1), blocks.columns), comm.programs // channels),
+        *(x, weight, bias, out, shards, row_tiles, channels * comm.slot_bytes // staged_bytes),
         agreed=agreed,
         results=[out],
-        lanes=lanes,
+        channels=channels,
         threads=threads,
         WIDTH=width,
         BLOCKS=blocks,
@@ -168,14 +170,14 @@ def _panel_width(rows: int, width: int, room: int) -> int:
 def _sequential(
     call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
 ) -> None:
-    fabric, rows, width = call.fabric, sum(shards.counts), out.shape[1]
+    comm, rows, width = call.comm, sum(shards.counts), out.shape[1]
     # In the workspace, peers read the product in place. It goes a panel of columns at a time.
-    panel = _panel_width(rows, width, len(fabric.heap.workspace) // out.itemsize)
+    panel = _panel_width(rows, width, len(comm.heap.workspace) // out.itemsize)
     longest = max(shards.counts) * width * out.itemsize
-    route = choose(call, None, longest, scatter_costs(fabric, longest, on_heap=panel > 0))
+    route = choose(call, None, longest, scatter_costs(comm, longest, on_heap=panel > 0))
 
     def reduce(part: Product, term: torch.Tensor, total: torch.Tensor) -> None:
-        multiply(part, term, fabric.arch)
+        multiply(part, term, comm.arch)
         wait_lightly(call, rows, agreed)
         elements = Parts.adjacent([count * term.shape[1] for count in shards.counts])
         launch_scatter(call, term, total, elements, "sum", route, agreed)

@@ -11,15 +11,15 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.plan import Parts
+from symfuse.comms.schedule import Parts
 from symfuse.fused.gemm import Lines
 from symfuse.fused.rows import Rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.device.addresses import on_peer
 from symfuse.runtime.device.link import Link, Scalar, pick
-from symfuse.runtime.fabric import Fabric
-from symfuse.runtime.parameters import Ints
+from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.sizes import next_power_of_2, round_up
+from symfuse.runtime.startup.connect import Communicator
 from symfuse.runtime.tape import on_tape
 
 BATCH = 8
@@ -52,10 +52,10 @@ def row_bytes(planes: Sequence[torch.Tensor]) -> int:
     return sum(plane.shape[1] * plane.itemsize for plane in planes)
 
 
-def capacity(fabric: Fabric, planes: Sequence[torch.Tensor]) -> int:
+def capacity(comm: Communicator, planes: Sequence[torch.Tensor]) -> int:
     """How many rows a rank can stage."""
     padding = _ALIGNMENT * (len(planes) - 1)
-    return (len(fabric.heap.workspace) - padding) // max(row_bytes(planes), 1)
+    return (len(comm.heap.workspace) - padding) // max(row_bytes(planes), 1)
 
 
 def stage(
@@ -66,7 +66,7 @@ def stage(
     threads: int,
 ) -> Iterator[tuple[Window, tuple[Plane, ...]]]:
     """Stage this rank's part of each window in turn. There is always at least one."""
-    workspace, step = call.borrow_workspace(), capacity(call.fabric, own)
+    workspace, step = call.borrow_workspace(), capacity(call.comm, own)
     planes, offset = [], 0
     for whole in gathered:
         width, itemsize = whole.shape[1], whole.itemsize

@@ -18,7 +18,7 @@ from symfuse.fused.moe.routing import (
 from symfuse.fused.rows import check_rows
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
@@ -41,7 +41,7 @@ def _send_sums(
     """For each rank's `token`, the weighted sum of its rows here, in the order of its choices."""
     DTYPE: tl.constexpr = y.dtype.element_ty
     RANKS: tl.constexpr = SHAPE.rank_block
-    owners = outbox(link, tl.arange(0, RANKS), DTYPE)[:, None] + slot * WIDTH
+    owners = send_buffer(link, tl.arange(0, RANKS), DTYPE)[:, None] + slot * WIDTH
     depths = read_depths(routes, token, SHAPE)
     deepest = tl.max(depths)
     for done in range(0, WIDTH, BLOCK):
@@ -64,7 +64,7 @@ def _sum_over_ranks(
     total = tl.zeros(at.shape, tl.float32)
     for rank in tl.static_range(len(link.frame.heaps)):
         answered = (targets >> rank) & 1 != 0
-        total += widen(tl.load(inbox(link, rank, DTYPE) + at, live & answered, 0))
+        total += widen(tl.load(recv_buffer(link, rank, DTYPE) + at, live & answered, 0))
     return total
 
 
@@ -84,7 +84,7 @@ def _combine_kernel(
 ) -> None:
     DTYPE: tl.constexpr = y.dtype.element_ty
     link = begin(frame)
-    # A dispatch that failed has left the routes unwritten, and this lane failed.
+    # A dispatch that failed has left the routes unwritten, and this channel failed.
     longest = tl.load(routes.longest, healthy(link), 0).to(tl.int64)
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     stop = tl.maximum(longest, program + 1)
@@ -159,7 +159,7 @@ def launch_combine(
             "calls since its dispatch": call.number - handle._call_number,
         },
         results=[out],
-        lanes=rounds.lanes,
+        channels=rounds.channels,
         SHAPE=shape,
         WIDTH=hidden,
         BLOCK=min(shape.column_block, next_power_of_2(hidden)),

@@ -32,16 +32,16 @@ from symfuse.fused.quant.codec import quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of
 from symfuse.fused.rows import FLOATS, Matrix, check_rows, rows_of
 from symfuse.fused.tiles import Tile, load_rows, store_rows
-from symfuse.runtime import kernels
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish, reject_expert
 from symfuse.runtime.device.link import Frame, Link, healthy, pointer_at
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
+from symfuse.runtime.launch import kernels
 from symfuse.runtime.sizes import ceil_div
 from symfuse.runtime.spanning import may_span
 
@@ -88,11 +88,11 @@ def _part(mailbox: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tens
 @triton.jit
 def _send_header(link: Link, batch: Batch, SHAPE: tl.constexpr) -> None:
     rank = tl.arange(0, SHAPE.rank_block)
-    tl.store(outbox(link, rank, tl.int32), batch.count.to(tl.int32), rank < SHAPE.world)
+    tl.store(send_buffer(link, rank, tl.int32), batch.count.to(tl.int32), rank < SHAPE.world)
     for first in range(0, SHAPE.world * SHAPE.experts, _BLOCK):
         expert = first + tl.arange(0, _BLOCK)
         exists = expert < SHAPE.world * SHAPE.experts
-        header = outbox(link, expert // SHAPE.experts, tl.int32)
+        header = send_buffer(link, expert // SHAPE.experts, tl.int32)
         tl.store(
             header + 1 + expert % SHAPE.experts, tl.load(batch.totals + expert, exists), exists
         )
@@ -111,7 +111,7 @@ def _send_label(
     turns = tl.load(batch.turns + at, exists, 0)
     weights = widen(tl.load(batch.weights + at, exists, 0)).to(tl.int32, bitcast=True)
 
-    label = _part(outbox(link, rank, tl.int32), record, tl.int32)[:, None] + choice[None, :]
+    label = _part(send_buffer(link, rank, tl.int32), record, tl.int32)[:, None] + choice[None, :]
     live = (rank < SHAPE.world)[:, None] & exists[None, :]
     tl.store(label, ids[None, :], live)
     tl.store(label + SHAPE.top_k, turns[None, :], live)
@@ -128,7 +128,9 @@ def _send_planes(
 ) -> None:
     for i in tl.static_range(len(planes)):
         for rank in tl.static_range(len(link.frame.heaps)):
-            row = _part(outbox(link, rank, tl.int32), start, planes[i].pointer.dtype.element_ty)
+            row = _part(
+                send_buffer(link, rank, tl.int32), start, planes[i].pointer.dtype.element_ty
+            )
             store_rows(row, Tile(0, 1, 1), blocks[i], planes[i].rows, (targets >> rank) & 1 != 0)
         start += planes[i].rows.padded_bytes
 
@@ -145,14 +147,14 @@ def _read_label(
 ) -> None:
     """Enter into `routes` those choices of each rank's `token` whose experts are here."""
     rank, choice = tl.arange(0, SHAPE.rank_block), tl.arange(0, SHAPE.choice_block)[None, :]
-    label = _part(inbox(link, rank, tl.int32), record, tl.int32)[:, None] + choice
+    label = _part(recv_buffer(link, rank, tl.int32), record, tl.int32)[:, None] + choice
     live = (token < brought)[:, None] & (choice < SHAPE.top_k)
     expert = tl.load(label, live, -1) - link.frame.rank.to(tl.int32) * SHAPE.experts
     rows = expert * capacity.to(tl.int32) + tl.load(label + SHAPE.top_k, live, 0)
     weights = tl.load(label + 2 * SHAPE.top_k, live, 0).to(tl.float32, bitcast=True)
     here = (expert >= 0) & (expert < SHAPE.experts)
     for earlier in tl.static_range(len(link.frame.heaps) - 1):
-        totals = inbox(link, earlier, tl.int32) + 1
+        totals = recv_buffer(link, earlier, tl.int32) + 1
         rows += tl.load(totals + expert, here & (rank > earlier)[:, None], 0)
 
     at = first_choices(token, SHAPE)[:, None] + tl.cumsum(here.to(tl.int32), 1) - 1
@@ -174,7 +176,7 @@ def _place(
     """Copy one plane of each rank's `token` to the rows of its experts."""
     WIDTH: tl.constexpr = plane.rows.width
     BLOCK: tl.constexpr = min(SHAPE.column_block, plane.rows.block)
-    mailboxes = inbox(link, tl.arange(0, SHAPE.rank_block), tl.int32)
+    mailboxes = recv_buffer(link, tl.arange(0, SHAPE.rank_block), tl.int32)
     sources = _part(mailboxes, start, plane.pointer.dtype.element_ty)[:, None]
     depths = read_depths(routes, token, SHAPE)
     deepest = tl.max(depths)
@@ -194,7 +196,7 @@ def _count_rows(link: Link, counts: tl.tensor, SHAPE: tl.constexpr) -> None:
         expert = first + tl.arange(0, _BLOCK)
         total = tl.zeros_like(expert)
         for rank in tl.static_range(len(link.frame.heaps)):
-            totals = inbox(link, rank, tl.int32) + 1
+            totals = recv_buffer(link, rank, tl.int32) + 1
             total += tl.load(totals + expert, healthy(link) & (expert < SHAPE.experts), 0)
         tl.store(counts + expert, total, expert < SHAPE.experts)
 
@@ -216,7 +218,7 @@ def _dispatch_kernel(
     link = begin(frame)
     rank = tl.arange(0, SHAPE.rank_block)
     first = tl.program_id(0).to(tl.int64)
-    longest = first + 1  # Until the first round's headers tell, the same to all twins.
+    longest = first + 1  # Until the first round's headers tell, the same to all peer programs.
     while first < longest:
         if healthy(link):
             _send_header(link, batch, SHAPE)
@@ -236,7 +238,9 @@ def _dispatch_kernel(
             link = reject_expert(link, stray != 0, stray)
 
         link = barrier(link)
-        brought = tl.load(inbox(link, rank, tl.int32), healthy(link) & (rank < SHAPE.world), 0)
+        brought = tl.load(
+            recv_buffer(link, rank, tl.int32), healthy(link) & (rank < SHAPE.world), 0
+        )
         longest = tl.max(brought).to(tl.int64)  # Zero after a fault, which ends every loop.
         for i in range(tokens_in_round(first, longest, per_round)):
             token, record = first + i * tl.num_programs(0), SHAPE.header_bytes + i * RECORD
@@ -275,7 +279,7 @@ def check_dispatch(
     quant: QuantLike | None,
 ) -> tuple[Shape, Format | None, dict[str, Any]]:
     """The layer's shape, the format on the wire, and the terms that ranks must agree on."""
-    device = call.fabric.device
+    device = call.comm.device
     count, hidden = check_rows("x", x, device)
     check_tensor("topk_ids", ids, device, dtypes=(torch.int32, torch.int64))
     if x.dim() != 2 or ids.dim() != 2 or len(ids) != count:
@@ -284,19 +288,19 @@ def check_dispatch(
             f"got {list(x.shape)} and {list(ids.shape)}"
         )
     check_tensor("topk_weights", weights, device, dtypes=FLOATS, shape=ids.shape)
-    shape = checked_shape(call.fabric.world_size, num_experts, ids.shape[1], max_tokens)
+    shape = checked_shape(call.comm.world_size, num_experts, ids.shape[1], max_tokens)
     if count > max_tokens:
         raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
-    form = None if quant is None else _wire_format(quant, call.fabric.arch)
+    fmt = None if quant is None else _wire_format(quant, call.comm.arch)
     agreed = {
         "num_experts": num_experts,
         "top_k": shape.top_k,
         "max_tokens": max_tokens,
         "hidden": hidden,
         "dtype": x.dtype,
-        "quant": form,
+        "quant": fmt,
     }
-    return shape, form, agreed
+    return shape, fmt, agreed
 
 
 class Dispatch:
@@ -313,7 +317,7 @@ class Dispatch:
         max_tokens: int,
         quant: QuantLike | None,
     ) -> None:
-        shape, form, self._agreed = check_dispatch(
+        shape, fmt, self._agreed = check_dispatch(
             call, x, ids, weights, num_experts, max_tokens, quant
         )
         count, hidden = x.shape
@@ -321,10 +325,10 @@ class Dispatch:
         def ints(*size: int) -> torch.Tensor:
             return torch.empty(size, dtype=torch.int32, device=ctx.device)
 
-        self._call, self._form = call, form
-        self._rows = rows_of(hidden, x.itemsize, form, alone=True)
+        self._call, self._fmt = call, fmt
+        self._rows = rows_of(hidden, x.itemsize, fmt, alone=True)
         self._capacity = ctx.world_size * max_tokens
-        self._planes = Planes(None, (shape.experts, self._capacity), x, self._rows, form, 1.0)
+        self._planes = Planes(None, (shape.experts, self._capacity), x, self._rows, fmt, 1.0)
         payload = self._planes.row_bytes
         self._rounds = plan_rounds(call, shape, max_tokens, hidden * x.itemsize, payload)
         self._counts = ints(shape.experts)
@@ -349,28 +353,28 @@ class Dispatch:
         `meanwhile` runs on a second stream. It is queued last and gets half the processors, since
         it cannot share one with a program of the exchange, for which the peers wait.
         """
-        fabric, planes, shape = self._call.fabric, self._planes, self._handle._shape
+        comm, planes, shape = self._call.comm, self._planes, self._handle._shape
         kernels.launch(
             _turns_kernel,
             shape.world * shape.experts,
             (self._batch,),
-            {"SHAPE": shape, "ARCH": fabric.arch},
-            device=fabric.device,
-            arch=fabric.arch,
+            {"SHAPE": shape, "ARCH": comm.arch},
+            device=comm.device,
+            arch=comm.arch,
         )
         with self._call.alongside(meanwhile) if meanwhile else nullcontext():
             self._call.launch(
                 _dispatch_kernel,
-                min(self._rounds.programs, ceil_div(fabric.programs, 2 if meanwhile else 1)),
+                min(self._rounds.programs, ceil_div(comm.programs, 2 if meanwhile else 1)),
                 *(self._batch, planes.matrices(), self._counts, self._handle._routes),
                 *(self._capacity, self._rounds.tokens),
                 agreed=self._agreed | ({"shared": "given"} if meanwhile else {}),
                 results=planes.buffers if poison else (),
-                lanes=self._rounds.lanes,
+                channels=self._rounds.channels,
                 RECORD=shape.record_bytes(planes.row_bytes),
                 SHAPE=shape,
                 ROWS=self._rows,
-                FORMAT=self._form,
+                FORMAT=self._fmt,
             )
         self._call.record("streamed", self._batch.x.nbytes)
         tokens, scales, _ = planes.deliver()

@@ -28,7 +28,7 @@ class Layer(NamedTuple):
     def input_format(self) -> Format | None:
         """8-bit weights meet inputs of their own type, with scales along the same groups."""
         storage = self.weights.storage
-        return storage.form if storage.element else None
+        return storage.format if storage.element else None
 
 
 class Experts:

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.gemm import tile_at
-from symfuse.runtime import kernels
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
+from symfuse.runtime.launch import kernels
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _MOST_PROGRAMS = 2048  # Beyond that they take turns, so that unused capacity costs nothing.

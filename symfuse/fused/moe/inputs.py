@@ -18,7 +18,7 @@ from symfuse.runtime.device.floats import narrow, widen
 
 @triton.jit
 def _read(x: Operand, row: tl.tensor, tile: Tile, PLANES: tl.constexpr) -> tl.tensor:
-    FORMAT: tl.constexpr = x.storage.form
+    FORMAT: tl.constexpr = x.storage.format
     rows = load_rows(x.data + row * PLANES.values.width, tile, PLANES.values)
     if x.storage.element != "":
         scales = load_rows(x.scales + row * PLANES.scales.width, tile, PLANES.scales)
@@ -35,7 +35,7 @@ def _write(
     PLANES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    FORMAT: tl.constexpr = x.storage.form
+    FORMAT: tl.constexpr = x.storage.format
     if x.storage.element != "":
         rows, scales = quantize_tile(rows, 1.0, x.storage.width, FORMAT, ARCH)
         store_rows(x.scales + row * PLANES.scales.width, tile, scales, PLANES.scales)
@@ -78,14 +78,14 @@ def as_operand(values: torch.Tensor, scales: torch.Tensor | None = None) -> Oper
     stride, width = values.shape[1] if values.dim() == 3 else 0, values.shape[-1]
     if scales is None:
         return Operand(values, values, stride, Storage(width))
-    form = Format(BYTE_ELEMENTS[values.dtype], "fp32", BLOCK if scales.shape[-1] > 1 else 0)
-    return Operand(values, scales, stride, Storage(width, form))
+    fmt = Format(BYTE_ELEMENTS[values.dtype], "fp32", BLOCK if scales.shape[-1] > 1 else 0)
+    return Operand(values, scales, stride, Storage(width, fmt))
 
 
 def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Operand:
     """`x` as `layer` takes it. Rows that are quantised to its type already stay as they are."""
-    form, width = layer.input_format, x.storage.width
-    wanted = form.element.dtype if form else dtype
+    fmt, width = layer.input_format, x.storage.width
+    wanted = fmt.element.dtype if fmt else dtype
     if layer.smooth is None:
         if x.data.dtype == wanted:
             return x
@@ -94,12 +94,12 @@ def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Op
 
     leading = (groups.experts, groups.capacity)
     values = torch.empty((*leading, width), dtype=wanted, device=groups.device)
-    target = Operand(values, values, groups.capacity * (groups.experts > 1), Storage(width, form))
-    if form:
+    target = Operand(values, values, groups.capacity * (groups.experts > 1), Storage(width, fmt))
+    if fmt:
         shape = (*leading, target.storage.scales_per_row)
         target = target._replace(scales=values.new_empty(shape, dtype=torch.float32))
     # On a GPU a row gets its own program, since decoding has few.
-    grouping = form if form and form.group else x.storage.form
+    grouping = fmt if fmt and fmt.group else x.storage.format
     rows = rows_of(width, dtype.itemsize, grouping, alone=groups.arch.backend != "cpu")
     launch_groups(
         _convert_kernel,
@@ -107,7 +107,7 @@ def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Op
         rows.per_tile,
         1,
         *(x, target, layer.smooth),
-        SOURCE=_Planes(*planes_of(rows, x.storage.form)),
-        TARGET=_Planes(*planes_of(rows, form)),
+        SOURCE=_Planes(*planes_of(rows, x.storage.format)),
+        TARGET=_Planes(*planes_of(rows, fmt)),
     )
     return target

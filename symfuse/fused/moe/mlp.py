@@ -14,7 +14,7 @@ from symfuse.fused.gemm import (
     Blocks,
     Lines,
     Operand,
-    add_product,
+    add_gemm,
     choose_blocks,
     lines_from,
     matrix_of,
@@ -70,7 +70,7 @@ def _up_kernel(
             channel = place.column_tile * CHANNELS + column // 2
             columns = Lines(channel + column % 2 * WIDTH, channel < WIDTH)
         a, b = matrix_of(x, place.group), matrix_of(w1, place.group)
-        tile = add_product(zero_tile(BLOCKS), a, rows, b, columns, BLOCKS, work.grid.arch)
+        tile = add_gemm(zero_tile(BLOCKS), a, rows, b, columns, BLOCKS, work.grid.arch)
         if GATED:
             gate, value = tl.split(tl.reshape(tile, (ROWS, CHANNELS, 2)))
             hidden = _activate(gate, ACTIVATION) * value
@@ -95,7 +95,7 @@ def down_tile(
     total = zero_tile(BLOCKS)
     for i in tl.range(0, EXPERTS, disable_licm=True):
         a, b = matrix_of(hidden, first + i), matrix_of(w2, first + i)
-        total = add_product(total, a, rows, b, columns, BLOCKS, ARCH)
+        total = add_gemm(total, a, rows, b, columns, BLOCKS, ARCH)
     return total
 
 

@@ -12,18 +12,18 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
-from symfuse.runtime import layout
 from symfuse.runtime.call import Call
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.context import Context
+from symfuse.runtime.device import layout
 from symfuse.runtime.errors import HeapExhaustedError
-from symfuse.runtime.heap import MAX_WORKSPACE
+from symfuse.runtime.memory.heap import MAX_WORKSPACE
 from symfuse.runtime.sizes import format_size, next_power_of_2, round_up
 
 MAX_TOP_K = 64
 MAX_EXPERTS = 1 << 16
 _LINE = 128  # Bytes. Each part of a mailbox starts a cache line.
-_LANES = 160  # Of a large GPU. Lanes too small for a token are pooled, at two more barriers.
+_CHANNELS = 160  # Of a large GPU. Channels too small for a token are pooled, at two more barriers.
 _TILE = 32768  # Elements, over all ranks' rows, that a program moves at a time.
 
 
@@ -91,7 +91,7 @@ class DispatchHandle:
 
 class Rounds(NamedTuple):
     programs: int
-    lanes: int
+    channels: int
     tokens: int
     """A program's tokens in one round."""
 
@@ -113,8 +113,8 @@ def checked_shape(world_size: int, num_experts: int, top_k: int, max_tokens: int
 
 
 def _heap_size(shape: Shape, max_tokens: int, payload: int) -> int:
-    # A lane's mailbox loses up to 256 bytes to alignment, and the workspace is a heap's quarter.
-    mailboxes = max(max_tokens, _LANES) * (shape.header_bytes + shape.record_bytes(payload))
+    # A channel's mailbox loses up to 256 bytes to alignment, and the workspace is a heap's quarter.
+    mailboxes = max(max_tokens, _CHANNELS) * (shape.header_bytes + shape.record_bytes(payload))
     workspace = 2 * shape.world * (mailboxes + 256 * layout.MAX_PROGRAMS)
     return round_up(4 * min(workspace, MAX_WORKSPACE), 1 << 20)
 
@@ -143,18 +143,18 @@ def moe_heap_size(
 
 def plan_rounds(call: Call, shape: Shape, max_tokens: int, row_bytes: int, payload: int) -> Rounds:
     """For tokens of `row_bytes` that take `payload` bytes on the wire."""
-    fabric, record = call.fabric, shape.record_bytes(payload)
+    comm, record = call.comm, shape.record_bytes(payload)
     # Unquantised rows must fit too, or a dispatch would pass whose combine cannot.
     least = shape.header_bytes + shape.record_bytes(max(row_bytes, payload))
-    if least > fabric.programs * fabric.slot_bytes:
+    if least > comm.programs * comm.slot_bytes:
         raise HeapExhaustedError(
             f"{call.operation} sends tokens of {format_size(row_bytes)}, which do not fit this "
             f"heap's workspace: use heap_size='{_heap_size(shape, max_tokens, row_bytes) >> 20}MiB'"
             ", as moe_heap_size() says"
         )
-    lanes = call.lanes_for(shape.header_bytes + record)
-    programs = min(fabric.programs // lanes, max_tokens)
-    return Rounds(programs, lanes, max((fabric.slot_bytes - shape.header_bytes) // record, 1))
+    channels = call.channels_for(shape.header_bytes + record)
+    programs = min(comm.programs // channels, max_tokens)
+    return Rounds(programs, channels, max((comm.slot_bytes - shape.header_bytes) // record, 1))
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from symfuse.fused.moe.mlp import check_experts, down_tile, run_shared, run_up
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.call import Call
 from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.device.addresses import inbox, outbox
+from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
@@ -25,7 +25,7 @@ from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
-def _in_mailbox(mailbox: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
+def _in_buffer(mailbox: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
     row, column = tl.arange(0, BLOCKS.rows)[:, None], tl.arange(0, BLOCKS.columns)[None, :]
     return mailbox + (row * BLOCKS.columns + column)
 
@@ -47,7 +47,7 @@ def _down_gather_kernel(
     COLUMN_TILES: tl.constexpr = (WIDTH + BLOCKS.columns - 1) // BLOCKS.columns
     link = begin(frame)
     row_tiles = ((each + (BLOCKS.rows - 1)) // BLOCKS.rows).to(tl.int32)
-    # Twins take the same tile of their own shards, so one barrier hands over all of them.
+    # Peer programs take the same tile of their own shards, so one barrier hands over all of them.
     for index in tl.range(
         tl.program_id(0), row_tiles * COLUMN_TILES, tl.num_programs(0), disable_licm=True
     ):
@@ -61,13 +61,13 @@ def _down_gather_kernel(
             # This rank mails itself too, and so adds the same rounded tile as its peers.
             mail = narrow(tile, DTYPE, frame.arch)
             for step in range(WORLD):
-                mailbox = outbox(link, (frame.rank + 1 + step) % WORLD, DTYPE)
-                tl.store(_in_mailbox(mailbox, BLOCKS), mail, rows.live[:, None])
+                mailbox = send_buffer(link, (frame.rank + 1 + step) % WORLD, DTYPE)
+                tl.store(_in_buffer(mailbox, BLOCKS), mail, rows.live[:, None])
         link = barrier(link)
         if healthy(link):
             for source in range(WORLD):
                 theirs = lines_from(row, tl.minimum(total - source * each, each), BLOCKS.rows)
-                mailed = _in_mailbox(inbox(link, source, DTYPE), BLOCKS)
+                mailed = _in_buffer(recv_buffer(link, source, DTYPE), BLOCKS)
                 term = widen(tl.load(mailed, theirs.live[:, None]))
                 shard = out + source * each * WIDTH
                 store_tile(shard, theirs, columns, term, WIDTH, True, frame.arch)
@@ -75,18 +75,18 @@ def _down_gather_kernel(
 
 
 def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tensor) -> None:
-    fabric, w2 = call.fabric, experts._down.weights
-    each = max(ceil_div(len(out), fabric.world_size), 1)  # An empty call still meets its peers.
+    comm, w2 = call.comm, experts._down.weights
+    each = max(ceil_div(len(out), comm.world_size), 1)  # An empty call still meets its peers.
     blocks = choose_blocks(
         *(next_power_of_2(each), experts.hidden, hidden.storage, w2.storage),
-        *(hidden.data.itemsize, fabric.arch),
-        programs=min(fabric.programs, FULL_GRID),
-        area=min(fabric.slot_bytes // out.itemsize, 128 * 128),
+        *(hidden.data.itemsize, comm.arch),
+        programs=min(comm.programs, FULL_GRID),
+        area=min(comm.slot_bytes // out.itemsize, 128 * 128),
     )
-    lanes = call.lanes_for(blocks.rows * blocks.columns * out.itemsize)
+    channels = call.channels_for(blocks.rows * blocks.columns * out.itemsize)
     call.launch(
         _down_gather_kernel,
-        min(blocks.tiles(each, experts.hidden), fabric.programs // lanes),
+        min(blocks.tiles(each, experts.hidden), comm.programs // channels),
         *(hidden, w2, out, len(out), each),
         agreed={
             "shape": tuple(out.shape),
@@ -95,7 +95,7 @@ def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tenso
             "tile": (blocks.rows, blocks.columns),
         },
         results=[out],
-        lanes=lanes,
+        channels=channels,
         threads=blocks.threads,
         WIDTH=experts.hidden,
         EXPERTS=experts.count,

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from symfuse.comms.arguments import check_tensor
 from symfuse.fused.moe.experts import BLOCK
 from symfuse.fused.quant.formats import Element, Quant, format_of
-from symfuse.fused.quantize import quantize
+from symfuse.fused.quant.local import quantize
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.arch import arch_of
 

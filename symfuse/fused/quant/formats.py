@@ -159,15 +159,15 @@ def format_of(quant: Quant, arch: Arch) -> Format:
 
 @cache
 def _resolve(name: str, layout: str, ue8m0: bool, dtype: torch.dtype | None, arch: Arch) -> Format:
-    form = replace(_FORMATS[name][0], layout=layout)
+    fmt = replace(_FORMATS[name][0], layout=layout)
     if name.startswith("fp8_"):
         if (dtype := dtype or arch.fp8) is None:
             raise UnsupportedDeviceError(
                 f"{arch.name} has no fp8 of its own for {name}. To round in software, name one: "
                 f"Quant({name!r}, dtype=torch.float8_e4m3fn)"
             )
-        form = replace(form, element=_E4M3[dtype])
-    return replace(form, scaling="ue8m0") if ue8m0 else form
+        fmt = replace(fmt, element=_E4M3[dtype])
+    return replace(fmt, scaling="ue8m0") if ue8m0 else fmt
 
 
 def is_supported(device: DeviceLike = None, quant: QuantLike | None = None) -> bool:

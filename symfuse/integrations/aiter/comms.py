@@ -11,13 +11,13 @@ from symfuse.comms import all_gather as _all_gather
 from symfuse.comms import reduce_scatter as _reduce_scatter
 from symfuse.comms.arguments import check_tensor
 from symfuse.comms.barrier import barrier
+from symfuse.fused.norm.reduce_scatter import reduce_scatter_rmsnorm
 from symfuse.fused.quant.formats import Quant
-from symfuse.fused.reduce_scatter_rmsnorm import reduce_scatter_rmsnorm
 from symfuse.fused.rows import FLOATS
 from symfuse.launchers import init
 from symfuse.runtime.arch import resolve_device
 from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.heap import ALIGNMENT, heap_size_for
+from symfuse.runtime.memory.heap import ALIGNMENT, heap_size_for
 from symfuse.runtime.sizes import parse_size, round_up, shard_range
 
 _LEAST_HEAP = 16 << 20  # Its workspace takes the longest row on the most ranks.
@@ -28,7 +28,7 @@ class _Iris:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, self.cur_rank, self.num_ranks = ctx, ctx.rank, ctx.world_size
-        bases = torch.tensor(ctx._open_calls().fabric.heaps, dtype=torch.int64)
+        bases = torch.tensor(ctx._open_calls().comm.heaps, dtype=torch.int64)
         self.heap_bases = bases.to(ctx.device).view(torch.uint64)
 
     def empty(self, *size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:

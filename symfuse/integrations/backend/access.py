@@ -32,7 +32,7 @@ def group_context(group: dist.ProcessGroup | None = None) -> Context:
     ctx = ours.ctx or ours.context(resolve_device(None))
     if ctx is None:
         raise UnsupportedDeviceError(
-            "this group runs on NCCL or Gloo alone: a context needs up to 16 ranks on one host, "
+            "this group runs on NCCL or Gloo alone: a context needs up to 16 ranks on one node, "
             "with supported devices that can access each other"
         )
     return ctx

@@ -15,7 +15,7 @@ from symfuse.comms.all_gather import all_gather
 from symfuse.comms.all_to_all import all_to_all
 from symfuse.comms.broadcast import broadcast
 from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.fused.quant.all_reduce import all_reduce
 from symfuse.runtime.context import Context, start_call
 
 Tensors = list[Tensor]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.fused.quant.all_reduce import all_reduce
 from symfuse.integrations.backend import collectives as serve
 from symfuse.integrations.backend.fallback import Fallback
 from symfuse.integrations.backend.work import StreamWork, Work

@@ -136,9 +136,9 @@ def match_quantisation(node: Node) -> Quantisation | None:
     """`clamp(x / scale).to(fp8)`, with a given scale or with one that symfuse would find."""
     if not (is_op(node, CAST) and is_supported(value(node).device, "fp8_per_token")):
         return None
-    form = format_of(Quant("fp8_per_token"), arch_of(value(node).device))
-    limit = form.element.largest
-    if value(node).dtype != form.element.dtype:
+    fmt = format_of(Quant("fp8_per_token"), arch_of(value(node).device))
+    limit = fmt.element.largest
+    if value(node).dtype != fmt.element.dtype:
         return None
     x, scale = _quotient(_clamped(node.args[0], limit)) or (None, None)
     if not (is_tensor(x) and value(x).dim() and same(value(x).shape, value(node).shape)):
@@ -151,7 +151,7 @@ def match_quantisation(node: Node) -> Quantisation | None:
     if value(scale).dtype != torch.float32:
         return None
 
-    measured = _scaled_amax(scale, limit, form.least_scale)
+    measured = _scaled_amax(scale, limit, fmt.least_scale)
     if measured and unwrap(measured)[-1] is chain[-1]:
         if not same(value(scale).shape, (*value(x).shape[:-1], 1)):
             return None

@@ -11,7 +11,7 @@ from symfuse.comms.arguments import check_dim, resized
 from symfuse.comms.barrier import barrier
 from symfuse.comms.broadcast import broadcast
 from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.fused.quant.all_reduce import all_reduce
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.integrations.ops.formats import decode, encode
 from symfuse.integrations.ops.library import context, define, deliver, ops, own_rows, stands_in_for

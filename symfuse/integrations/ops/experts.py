@@ -14,9 +14,9 @@ from symfuse.fused.moe.routing import DispatchHandle, Routes, Shape
 from symfuse.fused.moe.shared import shared_expert
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS
-from symfuse.hosts.experts import dispatched_tokens, routed_at_home
 from symfuse.integrations.ops.formats import decode, encode, fake_planes, planes
 from symfuse.integrations.ops.library import context, define, deliver, detached, ops, stands_in_for
+from symfuse.multinode.experts import dispatched_tokens, routed_at_home
 from symfuse.runtime.context import Context
 
 Weights = Sequence[Tensor | None]

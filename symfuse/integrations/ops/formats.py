@@ -63,15 +63,15 @@ def form_of(quant: str, device: torch.device) -> Format:
 def fake_planes(x: Tensor, leading: Sequence[int], quant: str | None) -> list[Tensor]:
     if quant is None:
         return [x.new_empty((*leading, x.shape[-1]))]
-    form = form_of(quant, x.device)
-    values, *scales = planes_of(rows_of(int(x.shape[-1]), x.itemsize, form), form)
-    fakes = [x.new_empty((*leading, values.width), dtype=form.element.dtype)]
+    fmt = form_of(quant, x.device)
+    values, *scales = planes_of(rows_of(int(x.shape[-1]), x.itemsize, fmt), fmt)
+    fakes = [x.new_empty((*leading, values.width), dtype=fmt.element.dtype)]
     for plane in scales:
-        shape, strides = scales_geometry(leading, plane, form)
+        shape, strides = scales_geometry(leading, plane, fmt)
         if strides is None:
-            fakes.append(x.new_empty(shape, dtype=form.scale_dtype))
+            fakes.append(x.new_empty(shape, dtype=fmt.scale_dtype))
         else:
-            fakes.append(x.new_empty_strided(shape, strides, dtype=form.scale_dtype))
+            fakes.append(x.new_empty_strided(shape, strides, dtype=fmt.scale_dtype))
     return fakes
 
 

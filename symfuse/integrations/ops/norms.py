@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from symfuse.fused.all_reduce_rmsnorm import all_reduce_rmsnorm
-from symfuse.fused.norm import NormResult
+from symfuse.fused.norm.all_reduce import all_reduce_rmsnorm
+from symfuse.fused.norm.reduce_scatter import reduce_scatter_rmsnorm
+from symfuse.fused.norm.rmsnorm import NormResult
 from symfuse.fused.outputs import OutLike
 from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.reduce_scatter_rmsnorm import reduce_scatter_rmsnorm
 from symfuse.integrations.ops.formats import decode, deliver_planes, encode, fake_planes, planes
 from symfuse.integrations.ops.library import (
     context,

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from symfuse.fused.all_gather_quant import all_gather_quant
 from symfuse.fused.outputs import OutLike
+from symfuse.fused.quant.all_gather import all_gather_quant
 from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.quantize import dequantize, quantize
+from symfuse.fused.quant.local import dequantize, quantize
 from symfuse.integrations.ops.collectives import Sizes, gathered_size
 from symfuse.integrations.ops.formats import (
     decode,

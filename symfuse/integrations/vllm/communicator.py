@@ -8,7 +8,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from symfuse.comms.all_gather import all_gather
 from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.all_reduce_quant import all_reduce
+from symfuse.fused.quant.all_reduce import all_reduce
 from symfuse.integrations.contexts import close_context
 from symfuse.integrations.serving import can_move, can_reduce, context_for_server
 from symfuse.integrations.vllm.builtin import BuiltinPlatform

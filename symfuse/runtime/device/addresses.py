@@ -1,14 +1,14 @@
 """Addresses in the peers' heaps: their tensors, and the mailboxes of the workspace.
 
-Each lane has two mailboxes per source, used in turn. What a program puts in an outbox before a
-barrier, its twin finds in the inbox after it, until the next barrier. That mailbox is written
+Each channel has two mailboxes per source, used in turn. What a program puts in an outbox before a
+barrier, its peer program finds in the inbox after it, until the next barrier. That mailbox is written
 again only after that next barrier, so streaming needs no acknowledgement and no exit barrier.
 """
 
 import triton
 import triton.language as tl
 
-from symfuse.runtime.device.link import Link, lane_of, pick, pointer_at
+from symfuse.runtime.device.link import Link, channel_of, pick, pointer_at
 
 
 @triton.jit
@@ -19,23 +19,23 @@ def on_peer(link: Link, pointer: tl.tensor, peer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mailbox_offset(link: Link, epoch: tl.tensor, source: tl.tensor) -> tl.tensor:
+def _staging_offset(link: Link, epoch: tl.tensor, source: tl.tensor) -> tl.tensor:
     frame = link.frame
     WORLD: tl.constexpr = len(frame.heaps)
     slot = (epoch & 1) * WORLD + source
-    if frame.program.pools_lanes:
-        slot *= frame.lanes
-    return (lane_of(frame) * (2 * WORLD) + slot) * frame.slot_bytes
+    if frame.program.pools_channels:
+        slot *= frame.channels
+    return (channel_of(frame) * (2 * WORLD) + slot) * frame.slot_bytes
 
 
 @triton.jit
-def outbox(link: Link, peer: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def send_buffer(link: Link, peer: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Where to write what `peer` reads after the next barrier."""
-    offset = _mailbox_offset(link, link.epoch + 1, link.frame.rank)
+    offset = _staging_offset(link, link.epoch + 1, link.frame.rank)
     return pointer_at(pick(link.frame.heaps, peer) + offset, DTYPE)
 
 
 @triton.jit
-def inbox(link: Link, source: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def recv_buffer(link: Link, source: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """What `source` wrote for this rank before the last barrier."""
-    return pointer_at(link.frame.heap + _mailbox_offset(link, link.epoch, source), DTYPE)
+    return pointer_at(link.frame.heap + _staging_offset(link, link.epoch, source), DTYPE)

@@ -1,4 +1,4 @@
-"""The barrier between a program and its twins on the other ranks."""
+"""The barrier between a program and its peer programs on the other ranks."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ from symfuse.runtime.device.target import drain_stores
 
 @triton.jit
 def barrier(link: Link) -> Link:
-    """Order what this program did before against what its twins do after, and the reverse.
+    """Order what this program did before against what its peer programs do after, and the reverse.
 
     It says nothing of other programs' work in this kernel. It does prove that each peer's
     earlier work on the stream has finished. One trip and one fence.

@@ -1,14 +1,14 @@
-"""A kernel's first and last step: claiming its lane, and giving it back or reporting a fault."""
+"""A kernel's first and last step: claiming its channel, and giving it back or reporting a fault."""
 
 import triton
 import triton.language as tl
 
-from symfuse.runtime import layout
+from symfuse.runtime.device import layout
 from symfuse.runtime.device.barrier import barrier
-from symfuse.runtime.device.link import Frame, Link, healthy, lane_words, with_fault
+from symfuse.runtime.device.layout import Fault
+from symfuse.runtime.device.link import Frame, Link, channel_words, healthy, with_fault
 from symfuse.runtime.device.signals import inbox_words, withdraw_signal
 from symfuse.runtime.device.target import await_stream, store_word
-from symfuse.runtime.layout import Fault
 
 _FAILED_BEFORE = tl.constexpr(Fault.POISONED.value)
 _OVERLAP = tl.constexpr(Fault.OVERLAP.value)
@@ -17,12 +17,12 @@ _EXPERT = tl.constexpr(Fault.EXPERT.value)
 
 @triton.jit
 def begin(frame: Frame) -> Link:
-    """Claim this program's lane. Its state is in device memory, so graph replay advances it."""
+    """Claim this program's channel. Its state is in device memory, so graph replay advances it."""
     await_stream(frame.arch)
-    own = lane_words(frame, frame.signal) + layout.STATE
+    own = channel_words(frame, frame.signal) + layout.STATE
     state = tl.atomic_or(own, layout.BUSY, sem="relaxed", scope="sys")
     flags = state.to(tl.int32)
-    if frame.program.pools_lanes:
+    if frame.program.pools_channels:
         states, borrowed = _borrowed_states(frame)
         found = tl.atomic_or(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
         flags |= tl.max(tl.where(borrowed, found.to(tl.int32) & layout.BUSY, 0))
@@ -31,26 +31,26 @@ def begin(frame: Frame) -> Link:
     link = Link(frame, epoch, (state >> 32).to(tl.uint32), tl.full((), 0, tl.int32), state)
     link = with_fault(link, flags & layout.FAILED != 0, _FAILED_BEFORE, 0)
     link = with_fault(link, flags & layout.BUSY != 0, _OVERLAP, 0)
-    if frame.program.pools_lanes:
-        link = barrier(link)  # Peers have left the earlier calls that used the borrowed lanes.
+    if frame.program.pools_channels:
+        link = barrier(link)  # Peers have left the earlier calls that used the borrowed channels.
     return link
 
 
 @triton.jit
 def finish(link: Link) -> None:
-    """Give the lane back. After a fault, make it sticky and turn the results into NaN."""
+    """Give the channel back. After a fault, make it sticky and turn the results into NaN."""
     frame = link.frame
-    if frame.program.pools_lanes:
+    if frame.program.pools_channels:
         link = barrier(link)  # Peers have read their mailboxes before a later call fills them.
     if healthy(link):
-        tl.debug_barrier()  # No thread still reads this lane's mailboxes.
-        if frame.program.pools_lanes:
+        tl.debug_barrier()  # No thread still reads this channel's mailboxes.
+        if frame.program.pools_channels:
             states, borrowed = _borrowed_states(frame)
             tl.atomic_xor(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")
         # Flipping just the bits that differ keeps a FAILED that another program has set since.
         state = (link.tag.to(tl.int64) << 32) | (link.epoch << 2)
         change = state ^ link.state ^ layout.BUSY
-        own = lane_words(frame, frame.signal) + layout.STATE
+        own = channel_words(frame, frame.signal) + layout.STATE
         tl.atomic_xor(own, change, sem="relaxed", scope="sys")
     else:
         _report(link)
@@ -60,35 +60,35 @@ def finish(link: Link) -> None:
 @triton.jit
 def reject_expert(link: Link, condition: tl.tensor, stray: tl.tensor) -> Link:
     """Fail if `condition`, with an error that names the id `stray`, or another program's."""
-    record = link.frame.board + link.frame.rank * (8 * layout.RECORD_WORDS)
+    record = link.frame.status + link.frame.rank * (8 * layout.RECORD_WORDS)
     tl.store(record.to(tl.pointer_type(tl.int64)) + layout.STRAY_ID, stray, condition)
     return with_fault(link, condition, _EXPERT, 0)
 
 
 @triton.jit
 def _borrowed_states(frame: Frame) -> tuple[tl.tensor, tl.tensor]:
-    lane = tl.arange(0, layout.MAX_PROGRAMS)
-    states = lane_words(frame, frame.signal) + lane * layout.LANE_WORDS + layout.STATE
-    return states, (lane > 0) & (lane < frame.lanes)
+    channel = tl.arange(0, layout.MAX_PROGRAMS)
+    states = channel_words(frame, frame.signal) + channel * layout.CHANNEL_WORDS + layout.STATE
+    return states, (channel > 0) & (channel < frame.channels)
 
 
 @triton.jit
 def _report(link: Link) -> None:
     """Stop this rank's later kernels, and post the first fault where hosts and peers see it."""
     frame = link.frame
-    lanes = frame.signal.to(tl.pointer_type(tl.int64))
-    states = lanes + tl.arange(0, layout.MAX_PROGRAMS) * layout.LANE_WORDS + layout.STATE
-    # A lane that had failed before sent no signal, and its peers may be unmapped. A stray id is
+    channels = frame.signal.to(tl.pointer_type(tl.int64))
+    states = channels + tl.arange(0, layout.MAX_PROGRAMS) * layout.CHANNEL_WORDS + layout.STATE
+    # A channel that had failed before sent no signal, and its peers may be unmapped. A stray id is
     # found between two waits, and the signal of the one that succeeded must stand.
     if (link.state & layout.FAILED == 0) & (link.verdict >> 8 != _EXPERT):
         withdraw_signal(link)
     # The fence makes the withdrawal visible before anything that this rank writes next.
     tl.atomic_or(states, layout.FAILED, sem="acq_rel", scope="sys")
 
-    if link.verdict >> 8 != _FAILED_BEFORE:  # Or else the board already tells why.
-        if tl.atomic_xchg(lanes + layout.REPORTER, 1, sem="relaxed", scope="sys") == 0:
+    if link.verdict >> 8 != _FAILED_BEFORE:  # Or else the status page already tells why.
+        if tl.atomic_xchg(channels + layout.REPORTER, 1, sem="relaxed", scope="sys") == 0:
             heard = tl.load(inbox_words(link, frame.signal) + (link.verdict & 255), volatile=True)
-            address = frame.board + frame.rank * (8 * layout.RECORD_WORDS)
+            address = frame.status + frame.rank * (8 * layout.RECORD_WORDS)
             record = address.to(tl.pointer_type(tl.int64))
             tl.store(record + layout.OWN_SIGNATURE, frame.signature)
             tl.store(record + layout.PEER_SIGNATURE, heard)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from symfuse.runtime import layout
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.constant import Constant
+from symfuse.runtime.device import layout
 
 Scalar = Any
 """An int on the host, an int64 in the kernel."""
@@ -25,8 +25,8 @@ class Result(NamedTuple):
 @dataclass(frozen=True)
 class Program(Constant):
     threads: int
-    pools_lanes: bool
-    """Whether it takes `Frame.lanes` lanes, for mailboxes that are larger than one lane's."""
+    pools_channels: bool
+    """Whether it takes `Frame.channels` channels, for mailboxes that are larger than one channel's."""
 
 
 class Frame(NamedTuple):
@@ -37,9 +37,9 @@ class Frame(NamedTuple):
     timeout_ns: Scalar
     heap: Scalar
     signal: Scalar
-    board: Scalar
+    status: Scalar
     slot_bytes: Scalar
-    lanes: Scalar
+    channels: Scalar
     heaps: tuple[Scalar, ...]
     signals: tuple[Scalar, ...]
     results: tuple[Result, ...]
@@ -52,13 +52,13 @@ class Link(NamedTuple):
 
     frame: Frame
     epoch: tl.tensor
-    """Signals sent from this lane so far."""
+    """Signals sent from this channel so far."""
     tag: tl.tensor
-    """The tag of this lane's latest packets."""
+    """The tag of this channel's latest packets."""
     verdict: tl.tensor
     """Zero, or `fault << 8 | peer`. The same in every thread."""
     state: tl.tensor
-    """The lane's state as the kernel found it."""
+    """The channel's state as the kernel found it."""
 
 
 @triton.jit
@@ -94,14 +94,14 @@ def pointer_at(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def lane_of(frame: Frame) -> tl.tensor:
-    lane = tl.program_id(0).to(tl.int64)
-    if frame.program.pools_lanes:
-        lane *= frame.lanes
-    return lane
+def channel_of(frame: Frame) -> tl.tensor:
+    channel = tl.program_id(0).to(tl.int64)
+    if frame.program.pools_channels:
+        channel *= frame.channels
+    return channel
 
 
 @triton.jit
-def lane_words(frame: Frame, signal: tl.tensor) -> tl.tensor:
-    """This program's lane in the signal memory at `signal`."""
-    return (signal + lane_of(frame) * (8 * layout.LANE_WORDS)).to(tl.pointer_type(tl.int64))
+def channel_words(frame: Frame, signal: tl.tensor) -> tl.tensor:
+    """This program's channel in the signal memory at `signal`."""
+    return (signal + channel_of(frame) * (8 * layout.CHANNEL_WORDS)).to(tl.pointer_type(tl.int64))

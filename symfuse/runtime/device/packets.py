@@ -9,9 +9,9 @@ rounds on, every peer has begun the round between, and has finished reading it.
 import triton
 import triton.language as tl
 
-from symfuse.runtime import layout
+from symfuse.runtime.device import layout
 from symfuse.runtime.device.barrier import barrier
-from symfuse.runtime.device.link import Link, healthy, lane_of, pick, pointer_at
+from symfuse.runtime.device.link import Link, channel_of, healthy, pick, pointer_at
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.signals import (
     WAITING,
@@ -100,7 +100,7 @@ def exchange_packets(
 @triton.jit
 def _buffer(link: Link, signal: tl.tensor, tag: tl.tensor) -> tl.tensor:
     """This program's packet buffer for `tag`, which has a slot for each source."""
-    first = (lane_of(link.frame) * 2 + (tag & 1)) * len(link.frame.heaps)
+    first = (channel_of(link.frame) * 2 + (tag & 1)) * len(link.frame.heaps)
     return pointer_at(signal + 8 * (layout.PACKETS + first * layout.PACKET_SLOT_WORDS), tl.int64)
 
 

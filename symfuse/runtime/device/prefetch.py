@@ -29,7 +29,7 @@ def prefetch_blocks(frame: Frame, starts: tl.tensor, counts: tl.tensor, SIZE: tl
 def _prefetch(
     frame: Frame, starts: tl.tensor, counts: tl.tensor, thread: tl.tensor, SIZE: tl.constexpr
 ) -> None:
-    if frame.arch.dependent_launch:
+    if frame.arch.pdl:
         EACH: tl.constexpr = _SECTOR_BITS // starts.dtype.element_ty.primitive_bitwidth
         for done in tl.static_range(0, SIZE, thread.shape[1] * EACH):
             tl.inline_asm_elementwise(

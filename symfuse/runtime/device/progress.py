@@ -23,7 +23,7 @@ from symfuse.runtime.device.target import drain_stores, load_word
 
 @triton.jit
 def announce(link: Link) -> Link:
-    """Tell the twins that this rank's earlier work on the stream has finished.
+    """Tell the peer programs that this rank's earlier work on the stream has finished.
 
     `await_ranks` must have heard every rank before this program's next barrier.
     """
@@ -75,6 +75,6 @@ def await_count(link: Link, counter: tl.tensor, goal: tl.tensor) -> Link:
 
 @triton.jit
 def _resume(link: Link, wait: Wait) -> Link:
-    # Unlike `end_wait`, this admits no next kernel: some twin may still need a place on the GPU.
+    # Unlike `end_wait`, this admits no next kernel: some peer program may still need a place on the GPU.
     tl.debug_barrier()  # No thread goes on before the polling threads have acquired.
     return Link(link.frame, link.epoch, link.tag, wait.verdict, link.state)

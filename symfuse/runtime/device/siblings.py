@@ -9,8 +9,8 @@ The interpreter runs programs one after another, so there a program has no sibli
 import triton
 import triton.language as tl
 
-from symfuse.runtime import layout
-from symfuse.runtime.device.link import Link, healthy, lane_words
+from symfuse.runtime.device import layout
+from symfuse.runtime.device.link import Link, channel_words, healthy
 from symfuse.runtime.device.signals import WAITING, end_wait, is_waiting, keep_waiting, start_wait
 from symfuse.runtime.device.target import load_word, store_word
 
@@ -23,14 +23,14 @@ def share_with_siblings(
 ) -> tuple[Link, tl.tensor]:
     """The 32-bit `value` of each of `COUNT` siblings, in their order and followed by zeros."""
     frame = link.frame
-    tl.static_assert(COUNT <= layout.MAX_SIBLINGS and not frame.program.pools_lanes)
+    tl.static_assert(COUNT <= layout.MAX_SIBLINGS and not frame.program.pools_channels)
     thread, own = tl.arange(0, frame.program.threads), tl.program_id(0) % COUNT
     sibling = tl.arange(0, layout.MAX_SIBLINGS)
     exists, words = thread < COUNT, tl.zeros_like(sibling).to(tl.int64)
     if healthy(link):
-        slot = lane_words(frame, frame.signal) + layout.SIBLINGS + SLOT * layout.MAX_SIBLINGS
+        slot = channel_words(frame, frame.signal) + layout.SIBLINGS + SLOT * layout.MAX_SIBLINGS
         word = value.to(tl.uint32, bitcast=True).to(tl.int64) | _FULL
-        theirs = slot + (thread - own) * layout.LANE_WORDS
+        theirs = slot + (thread - own) * layout.CHANNEL_WORDS
         store_word(theirs + own, word, exists, "relaxed", frame.arch)
         wait = start_wait()
         while is_waiting(wait):

@@ -1,6 +1,6 @@
 """Signals, and the one bounded wait that both primitives use.
 
-A lane's signals alternate between two inboxes. A peer sends signal `n + 2` only after hearing
+A channel's signals alternate between two inboxes. A peer sends signal `n + 2` only after hearing
 this rank's `n + 1`, which follows this rank's reading of `n`. So a signal stays in place until it
 is read, however far its sender runs ahead, and can be matched by equality, signature included.
 
@@ -13,8 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from symfuse.runtime import layout
-from symfuse.runtime.device.link import Link, lane_words, pick
+from symfuse.runtime.device import layout
+from symfuse.runtime.device.layout import Fault
+from symfuse.runtime.device.link import Link, channel_words, pick
 from symfuse.runtime.device.target import (
     admit_next_kernel,
     clock_ns,
@@ -23,7 +24,6 @@ from symfuse.runtime.device.target import (
     store_word,
 )
 from symfuse.runtime.device.words import in_pairs
-from symfuse.runtime.layout import Fault
 
 WAITING = tl.constexpr(Fault.WAITING << 8)
 _POISONED = tl.constexpr(Fault.POISONED << 8)
@@ -31,7 +31,7 @@ _TIMEOUT = tl.constexpr(Fault.TIMEOUT << 8)
 _ABSENT = tl.constexpr(Fault.ABSENT << 8)
 _MISMATCH = tl.constexpr(Fault.MISMATCH << 8)
 
-# The board is host memory. Programs that read it often hold up the fences of those they wait for.
+# The status page is host memory. Programs that read it often hold up the fences of those they wait for.
 _LOOK_EVERY_NS = tl.constexpr(20_000_000)
 
 
@@ -40,13 +40,13 @@ class Wait(NamedTuple):
     polls: tl.tensor
     since_ns: tl.tensor
     looked_ns: tl.tensor
-    """When it last looked at the deadline and the board."""
+    """When it last looked at the deadline and the status page."""
 
 
 @triton.jit
 def inbox_words(link: Link, signal: tl.tensor) -> tl.tensor:
     """The inbox for this epoch, in the signal memory at `signal`."""
-    return lane_words(link.frame, signal) + layout.INBOXES + (link.epoch & 1) * layout.MAX_RANKS
+    return channel_words(link.frame, signal) + layout.INBOXES + (link.epoch & 1) * layout.MAX_RANKS
 
 
 @triton.jit
@@ -132,20 +132,20 @@ def keep_waiting(link: Link, wait: Wait, verdicts: tl.tensor, APART: tl.constexp
 
 @triton.jit
 def _look_up(link: Link, verdict: tl.tensor, since: tl.tensor, looked: tl.tensor) -> tl.tuple:
-    """At the clock, and if it is time, at the board."""
+    """At the clock, and if it is time, at the status page."""
     now = tl.max(tl.zeros_like(_peers(link)[0]) + clock_ns(link.frame.arch))
     since, looked = tl.where(since == 0, now, since), tl.where(looked == 0, now, looked)
     if now - looked > _LOOK_EVERY_NS:
-        verdict, looked = tl.max(_read_board(link, verdict, now - since)), now
+        verdict, looked = tl.max(_read_status(link, verdict, now - since)), now
     return verdict, since, looked
 
 
 @triton.jit
-def _read_board(link: Link, verdict: tl.tensor, waited_ns: tl.tensor) -> tl.tensor:
+def _read_status(link: Link, verdict: tl.tensor, waited_ns: tl.tensor) -> tl.tensor:
     """For each thread, `verdict` or the graver one that its rank's record calls for."""
     frame = link.frame
     thread, is_peer = _peers(link)
-    record = (frame.board + thread * (8 * layout.RECORD_WORDS)).to(tl.pointer_type(tl.int64))
+    record = (frame.status + thread * (8 * layout.RECORD_WORDS)).to(tl.pointer_type(tl.int64))
     extra_ns = load_word(record + layout.EXTRA_NS, thread == frame.rank, "relaxed", frame.arch)
     late = waited_ns > frame.timeout_ns + tl.sum(extra_ns)  # As a scalar it spares registers.
     verdicts = tl.where(late, verdict - WAITING + _TIMEOUT, verdict)
@@ -165,6 +165,6 @@ def _read_board(link: Link, verdict: tl.tensor, waited_ns: tl.tensor) -> tl.tens
 
 @triton.jit
 def end_wait(link: Link, wait: Wait) -> Link:
-    # Every peer's twin of this program has started, so the next kernel cannot take its place.
+    # Every peer's peer program of this program has started, so the next kernel cannot take its place.
     admit_next_kernel(link.frame.arch)
     return Link(link.frame, link.epoch, link.tag, wait.verdict, link.state)

@@ -33,14 +33,14 @@ def clock_ns(ARCH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def await_stream(ARCH: tl.constexpr) -> None:
     """Wait for the work queued before this kernel. No memory may be accessed earlier."""
-    if ARCH.dependent_launch:
+    if ARCH.pdl:
         gdc_wait()
 
 
 @triton.jit
 def admit_next_kernel(ARCH: tl.constexpr) -> None:
     """Let the next kernel take its place on the GPU. It still waits for this one's end."""
-    if ARCH.dependent_launch:
+    if ARCH.pdl:
         gdc_launch_dependents()
 
 

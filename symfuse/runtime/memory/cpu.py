@@ -93,7 +93,7 @@ class CpuProvider:
     identity = ""
     # The interpreter runs programs one after another, so more are only slower. Two keep the
     # split of work between programs under test.
-    processors = 2
+    sm_count = 2
     capacity = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def allocate(self, nbytes: int, *, signals: bool = False) -> HostRegion:

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from symfuse.runtime.sizes import round_up
-from symfuse.runtime.streams import outside_capture
+from symfuse.runtime.threads import outside_capture
 
 # Peers reach an allocation of any other size up to 1.8 times more slowly, by all signs through
 # small pages that overflow the TLB.
@@ -73,7 +73,7 @@ class GpuProvider:
         properties = torch.cuda.get_device_properties(device)
         self.name: str = properties.name
         self.identity = _identity(device)
-        self.processors: int = properties.multi_processor_count
+        self.sm_count: int = properties.multi_processor_count
         self.capacity: int = properties.total_memory
 
     def allocate(self, nbytes: int, *, signals: bool = False) -> GpuRegion:

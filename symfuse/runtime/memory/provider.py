@@ -22,7 +22,7 @@ class Provider(Protocol):
     """The device's marketing name."""
     identity: str
     """Equal in processes that share a GPU. Empty on the CPU."""
-    processors: int
+    sm_count: int
     """How many programs of any kernel are sure to run at once."""
     capacity: int
     """The device's memory, in bytes."""

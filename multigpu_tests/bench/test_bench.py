@@ -1,0 +1,123 @@
+"""`symfuse bench` and `symfuse tune` on real ranks. No test looks at how long anything took."""
+
+import contextlib
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from symfuse.bench.contender import Contender, Ours
+from symfuse.bench.harness import Harness
+from symfuse.bench.options import OPERATIONS, Options
+from symfuse.bench.peers.distributed import Distributed
+from symfuse.bench.plan import plan
+from symfuse.bench.report import Report
+from symfuse.bench.team import FailedError, Team
+from symfuse.runtime.startup import tuning
+
+pytestmark = pytest.mark.tooling
+
+
+@pytest.fixture
+def symfuse_command(pytestconfig):
+    def run(line, *more):
+        device = pytestconfig.getoption("device")
+        argv = [sys.executable, "-m", "symfuse", *line.split(), *more, "--device", device]
+        done = subprocess.run(argv, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+def test_bench_runs_every_operation(symfuse_command, tmp_path):
+    line = f"bench {' '.join(OPERATIONS)} --ranks 2 --rows 2 --hidden 256 -w 0 --peers gloo --json"
+    done = symfuse_command(line, tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    assert (report.complete, report.world_size) == (True, 2)
+    assert [point.operation for point in report.points] == list(OPERATIONS)
+    for point in report.points:
+        assert {*point.results, *point.skipped} == {"symfuse/heap", "symfuse/ordinary", "gloo"}
+        assert set(point.skipped) <= {"gloo"}
+        assert {result.wrong for result in point.results.values()} == {0}
+    assert report.hardware in done.stdout
+    assert "symfuse/ordinary barrier" in done.stderr
+
+
+def test_tune_stores_a_table(symfuse_command, tmp_path, monkeypatch):
+    monkeypatch.setenv("SYMFUSE_TUNING_DIR", str(tmp_path))
+    symfuse_command("tune all-reduce -b 1K -e 2K --json", tmp_path / "run.json")
+    stored = tuning.load(Report.load(tmp_path / "run.json").hardware, 1)
+    assert set(stored) == {"all_reduce/heap", "all_reduce/ordinary"}
+    assert "direct" not in dict(stored["all_reduce/ordinary"]).values()
+
+
+@contextlib.contextmanager
+def team_of(ctx):
+    team = Team(ctx)
+    yield team
+    dist.destroy_process_group(team.group)
+
+
+class Scripted(Contender):
+    """Runs symfuse, then each setting's function on the result."""
+
+    def __init__(self, ctx, **afterwards):
+        self.arena = torch.empty(1 << 16, dtype=torch.uint8, device=ctx.device)
+        self._ours, self._afterwards = Ours(ctx, self.arena, None), afterwards
+
+    def settings(self, case):
+        [bind] = self._ours.settings(case).values()
+        return {
+            name: lambda slot, then=then: lambda: then(bind(slot)())
+            for name, then in self._afterwards.items()
+        }
+
+
+@pytest.mark.ranks(2)
+def test_one_ranks_wrong_result_or_error_reaches_all(ctx):
+    def spoil(out):
+        out[: 3 * ctx.rank] += 1
+        return out
+
+    def fail(out):
+        if ctx.rank == 1:
+            raise RuntimeError("out of luck")
+        return out
+
+    options = Options(operations=["all-reduce"], rows=[1], hidden=64, calls=1, warmup=0, replays=0)
+    with team_of(ctx) as team:
+        harness, [case] = Harness(options, team), plan(options, team)
+
+        def measure(**settings):
+            return harness.measure(Scripted(ctx, **settings), case, harness.point(case))
+
+        assert measure(spoilt=spoil).wrong == 3
+        with pytest.raises(FailedError, match="RuntimeError: out of luck"):
+            measure(failing=fail)
+        best = measure(spoilt=spoil, failing=fail, right=lambda out: out)
+    assert (best.setting, best.wrong, best.tried["spoilt"]) == ("right", 0, "wrong result")
+
+
+@pytest.mark.ranks(3)
+def test_gloo_is_right_in_every_form(ctx):
+    if ctx.device.type != "cpu":
+        pytest.skip("Gloo is compared on the CPU only")
+    fusions = ["fused-norm", "all-reduce-norm", "all-gather-quant"]
+    forms = [
+        {"operations": ["all-reduce", "reduce-scatter"], "reduction": "max", "dtype": "uint8"},
+        {"operations": ["all-gather", "all-to-all", "broadcast"], "dtype": "float64"},
+        {"operations": fusions[:2], "quant": "none", "dtype": "float32"},
+        {"operations": fusions, "quant": "fp8_per_group", "dtype": "float16"},
+        {"operations": fusions, "quant": "fp8_static"},
+        {"operations": fusions, "quant": "int8_per_token"},
+    ]
+    with team_of(ctx) as team:
+        gloo = Distributed(team, {"default": team.group}, torch.empty(1 << 16, dtype=torch.uint8))
+        harness = Harness(Options(operations=[]), team)
+        for form in forms:
+            for case in plan(Options(rows=[4], hidden=300, **form), team):
+                result = harness.measure(gloo, case, harness.point(case))
+                assert result.wrong == 0, (case.operation, form)

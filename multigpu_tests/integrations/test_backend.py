@@ -1,0 +1,290 @@
+"""The torch.distributed backend: each collective, what is handed over, and a group's life."""
+
+import datetime
+import os
+import time
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+
+import symfuse
+from multigpu_tests.backends import calls, symfuse_group
+from multigpu_tests.helpers import mine, output, per_rank
+from symfuse.integrations import contexts
+from symfuse.integrations.backend import fallback
+from tests import reference
+from tests.tensors import assert_same_bits
+
+pytestmark = pytest.mark.tooling
+
+# PyTorch 2.13 renamed these two.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def numbered(ctx, count, rank=None):
+    return torch.arange(count, device=ctx.device) + 100.0 * (ctx.rank if rank is None else rank)
+
+
+def skip_unless_nccl_can_run(ctx):
+    if ctx._ranks_per_gpu > 1 and not os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"):
+        pytest.skip("NCCL refuses ranks that share a GPU")
+
+
+@pytest.mark.ranks(3)
+def test_reductions(ctx):
+    xs = per_rank(ctx, (6, 5))
+    total, own = reference.reduce(xs), slice(2 * ctx.rank, 2 * ctx.rank + 2)
+    with symfuse_group(ctx) as group:
+        for op in ("sum", "avg", "min", "max"):
+            x = mine(ctx, xs)
+            dist.all_reduce(x.T, getattr(dist.ReduceOp, op.upper()), group)
+            assert_same_bits(x, reference.reduce(xs, op))
+
+        scalar = torch.ones(() if ctx.rank else (1,), device=ctx.device)
+        dist.all_reduce(scalar, group=group)
+        assert scalar.item() == 3
+
+        x = mine(ctx, xs)
+        dist.reduce(x, 1, group=group)
+        assert_same_bits(x, total if ctx.rank == 1 else xs[ctx.rank])
+
+        out = output(ctx, total[own].T).T
+        reduce_scatter_single(out, mine(ctx, xs), group=group)
+        assert_same_bits(out, total[own])
+
+        unequal = total.split([1, 5, 0])[ctx.rank]
+        out = output(ctx, unequal)
+        dist.reduce_scatter(out, list(mine(ctx, xs).split([1, 5, 0])), group=group)
+        assert_same_bits(out, unequal)
+        assert calls(group) == ({"all_reduce": 5, "reduce_scatter": 3}, {})
+
+
+@pytest.mark.ranks(3)
+def test_moves(ctx):
+    xs, rank = per_rank(ctx, (3, 4), torch.int16), ctx.rank
+    with symfuse_group(ctx) as group:
+        x = mine(ctx, xs)
+        dist.broadcast(x.T, 2, group)
+        assert_same_bits(x, xs[2])
+
+        stacked = output(ctx, torch.stack(xs))
+        all_gather_single(stacked, mine(ctx, xs), group)
+        assert_same_bits(stacked, torch.stack(xs))
+
+        parts = [output(ctx, xs[peer][:peer]) for peer in range(3)]
+        dist.all_gather(parts, mine(ctx, xs)[:rank], group)
+        assert_same_bits(torch.cat(parts), torch.cat([xs[peer][:peer] for peer in range(3)]))
+
+        parts = [output(ctx, x) for x in xs] if rank == 1 else None
+        dist.gather(mine(ctx, xs), parts, 1, group)
+        out = output(ctx, xs[0])
+        dist.scatter(out, parts and parts[::-1], 1, group)
+        assert_same_bits(out, xs[2 - rank])
+
+        parts = [output(ctx, x[0]) for x in xs]
+        dist.all_to_all(parts, list(mine(ctx, xs)), group)
+        assert_same_bits(torch.stack(parts), torch.stack([x[rank] for x in xs]))
+
+        # Rank 0's parts are equal, so it gives no sizes.
+        sizes = [[1, 1, 1], [1, 0, 2], [1, 2, 0]]
+        out, given = output(ctx, xs[0]), sizes[rank] if rank else None
+        dist.all_to_all_single(out, mine(ctx, xs), given, given, group)
+        assert_same_bits(out, torch.cat([x.split(sizes[p])[rank] for p, x in enumerate(xs)]))
+        assert calls(group) == ({"broadcast": 1, "all_gather": 2, "all_to_all": 4}, {})
+
+        if hasattr(dist, "gather_single"):  # From PyTorch 2.14 on.
+            stacked = output(ctx, torch.stack(xs)) if rank == 0 else None
+            dist.gather_single(mine(ctx, xs), stacked, 0, group)
+            assert rank or torch.equal(stacked.cpu(), torch.stack(xs))
+
+
+@pytest.mark.ranks(2)
+def test_async_and_functional_collectives(ctx):
+    both = [numbered(ctx, 4, rank) for rank in range(2)]
+    with symfuse_group(ctx) as group, warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Only these names are in PyTorch 2.11.
+        x = numbered(ctx, 4)
+        work = dist.all_reduce(x, group=group, async_op=True)
+        assert work.wait() and work.get_future().wait()[0] is x
+        assert torch.equal(x, sum(both)) and work.is_completed()
+
+        x, own = numbered(ctx, 4), slice(2 * ctx.rank, 2 * ctx.rank + 2)
+        assert torch.equal(funcol.all_gather_tensor(x, 0, group), torch.cat(both))
+        assert torch.equal(funcol.reduce_scatter_tensor(x, "sum", 0, group), sum(both)[own])
+        exchanged = funcol.all_to_all_single(x, None, None, group)
+        assert torch.equal(exchanged, torch.cat([part[own] for part in both]))
+
+        # Only the source has the tensor subclass of a functional collective.
+        pending = funcol.all_reduce(x, "sum", group)
+        received = torch.empty_like(x) if ctx.rank else pending
+        dist.broadcast(received, 0, group)
+        assert torch.equal(received, sum(both)) and torch.equal(pending, sum(both))
+
+        pair = [numbered(ctx, 4), numbered(ctx, 2)]
+        with dist._coalescing_manager(group):
+            for x in pair:
+                dist.all_reduce(x, group=group)
+        assert torch.equal(pair[0], sum(both)) and torch.equal(pair[1], sum(both)[:2])
+        moves = {"all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "broadcast": 1}
+        assert calls(group) == ({"all_reduce": 4, **moves}, {})
+
+
+@pytest.mark.ranks(2)
+def test_the_rest_is_handed_over_and_takes_no_heap(ctx):
+    with symfuse_group(ctx) as group:
+        assert dist.get_backend(group) == group.name() == "symfuse"
+        assert symfuse.group_stats(group) == {}
+        x = torch.tensor([2 + ctx.rank, 5])
+        dist.all_reduce(x, dist.ReduceOp.PRODUCT, group)
+        flags = torch.tensor([ctx.rank == 0, False])
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+        sparse = torch.eye(2)[ctx.rank].to_sparse()
+        dist.all_reduce(sparse, group=group)
+        short_form = torch.ones(1)
+        group.allreduce(short_form).wait()
+        assert (x.tolist(), flags.tolist(), short_form.item()) == ([6, 25], [True, False], 2)
+        assert sparse.to_dense().tolist() == [1, 1]
+
+        peer, got = 1 - ctx.rank, torch.zeros(1)
+        sending = dist.P2POp(dist.isend, torch.tensor([1.0 + ctx.rank]), peer, group)
+        for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, got, peer, group)]):
+            work.wait()
+        assert got.item() == 1 + peer
+        dist.barrier(group)
+        assert calls(group) == ({}, {"all_reduce": 4, "send": 1, "recv": 1, "barrier": 1})
+        assert symfuse.group_stats(group)["send"] == {"calls": 1, "bytes": 4, "paths": {"gloo": 1}}
+        assert group.ctx is None
+
+        objects = [None, None]
+        dist.all_gather_object(objects, {"rank": ctx.rank}, group)
+        assert objects == [{"rank": 0}, {"rank": 1}]
+
+
+@pytest.mark.ranks(2)
+def test_a_batch_of_sends_and_receives_starts_as_one_where_it_can(ctx):
+    with symfuse_group(ctx) as group:
+        coalescing, x = mock.Mock(), torch.ones(1)
+        operations = [dist.P2POp(op, x, 1 - ctx.rank, group) for op in (dist.isend, dist.irecv)]
+        with mock.patch.object(fallback.Fallback, "choose", return_value=coalescing):
+            works = dist.batch_isend_irecv(operations)
+            dist.isend(x, 1 - ctx.rank, group)
+        steps = [name for name, *_ in coalescing.method_calls if name != "_get_backend"]
+        assert steps == ["_start_coalescing", "send", "recv", "_end_coalescing", "send"]
+        assert works == [coalescing._end_coalescing.return_value] * 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("obstacle", ["two hosts", "one rank's device"])
+def test_a_group_that_cannot_have_a_context_is_handed_over_on_all_ranks(ctx, obstacle):
+    if obstacle == "two hosts":
+        patch = mock.patch.object(contexts, "node_identity", lambda: f"host {ctx.rank}")
+    else:
+        unsupported = mock.Mock(side_effect=symfuse.UnsupportedDeviceError("an old GPU"))
+        usual = symfuse.runtime.startup.connect.arch_of
+        patch = mock.patch(
+            "symfuse.runtime.startup.connect.arch_of", unsupported if ctx.rank else usual
+        )
+    skip_unless_nccl_can_run(ctx)
+    with patch, symfuse_group(ctx) as group:
+        x = numbered(ctx, 2)
+        for _ in range(2):
+            dist.all_reduce(x, group=group)
+        assert x.tolist() == [200, 204] and calls(group) == ({}, {"all_reduce": 2})
+        with pytest.raises(symfuse.UnsupportedDeviceError, match="NCCL or Gloo alone"):
+            symfuse.group_context(group)
+
+
+@pytest.mark.ranks(3)
+def test_a_subgroup_lends_its_context_and_closes_it(ctx):
+    with symfuse_group(ctx, [0, 2]) as group:
+        if group is None:
+            return
+        lent, x = symfuse.group_context(group), numbered(ctx, 2)
+        assert (lent.rank, lent.world_size) == (ctx.rank // 2, 2)
+        assert symfuse.all_reduce(x, lent).tolist() == [200, 202]
+        dist.broadcast(x, 2, group)
+        assert x.tolist() == [200, 201] and lent.stats() == symfuse.group_stats(group)
+    with pytest.raises(symfuse.SymfuseError, match="closed"):
+        symfuse.barrier(lent)
+    with pytest.raises(TypeError, match="'symfuse' backend"):
+        symfuse.group_context()
+
+
+@pytest.mark.ranks(2)
+def test_bad_calls_are_refused_and_disagreement_is_caught(ctx):
+    x = numbered(ctx, 4)
+    with symfuse_group(ctx) as group:
+        with pytest.raises(ValueError, match=r"shape \[7\], but must be \[8\]"):
+            all_gather_single(x.new_empty(7), x, group)
+        with pytest.raises(ValueError, match="for each rank"):
+            dist.all_gather([x.clone()], x, group)
+        with pytest.raises(ValueError, match="4 rows do not split"):
+            dist.all_to_all_single(x.clone(), x, [1, 1], [1, 1], group)
+        dist.all_reduce(x, group=group)
+        assert x.tolist() == [100, 102, 104, 106]
+        with pytest.raises(symfuse.MismatchError):
+            dist.all_reduce(x[ctx.rank :], group=group)
+            dist.barrier(group)
+
+
+@pytest.mark.ranks(2)
+def test_the_groups_timeout_bounds_a_wait(ctx):
+    x = numbered(ctx, 4)
+    with symfuse_group(ctx) as group:
+        dist.all_reduce(x, group=group)  # No kernel is left to compile.
+    with symfuse_group(ctx, timeout=datetime.timedelta(seconds=1)) as group:
+        lent = symfuse.group_context(group)
+        with pytest.raises(symfuse.PeerTimeoutError, match="waited 1 s for rank 1"):
+            if ctx.rank == 0:
+                dist.all_reduce(x, group=group)
+            for _ in range(3000):
+                lent.synchronize()
+                time.sleep(0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_streams_graphs_and_fallbacks_on_a_gpu(ctx):
+    with symfuse_group(ctx) as group, symfuse_group(ctx) as other:
+        x, side = torch.ones(1 << 22, device=ctx.device), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        y = torch.ones_like(x)
+        for _ in range(5):  # Two groups on two streams, each of which would fill the GPU.
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(2_000_000 * ctx.rank)
+                work = dist.all_reduce(x, group=group, async_op=True)
+            dist.all_reduce(y, group=other)
+        work.wait()
+        assert (x == 32).all() and (y == 32).all()
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(x, group=group, async_op=True).wait()
+        graph.replay()
+        graph.replay()
+        assert (x == 128).all()
+
+        on_host, factors = torch.ones(1), torch.full((2,), 3.0, device=ctx.device)
+        dist.all_reduce(on_host, group=group)
+        dist.all_reduce(factors, dist.ReduceOp.PRODUCT, group)
+        assert on_host.item() == 2 and factors.tolist() == [9, 9]
+        assert calls(group) == ({"all_reduce": 6}, {"all_reduce": 2})
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks(2)
+def test_a_large_exchange_goes_through_nccl(ctx):
+    skip_unless_nccl_can_run(ctx)
+    with symfuse_group(ctx) as group:
+        sent, peer = torch.full((1 << 24,), 1.0 + ctx.rank, device=ctx.device), 1 - ctx.rank
+        got = torch.zeros_like(sent)
+        sending = dist.P2POp(dist.isend, sent, peer, group)
+        for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, got, peer, group)]):
+            work.wait()
+        assert (got == 1 + peer).all()
+        assert symfuse.group_stats(group)["send"]["paths"] == {"nccl": 1}

@@ -1,0 +1,142 @@
+"""The Inductor pass, on model code that knows nothing of symfuse."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import symfuse
+from multigpu_tests.backends import calls, each_compiler, fused, symfuse_group
+from multigpu_tests.helpers import mine, per_rank
+from multigpu_tests.integrations.test_backend_models import llama, tensor_parallel
+from symfuse.integrations.inductor import FusionPass
+
+pytestmark = pytest.mark.tooling
+
+HIDDEN = 256
+
+
+def llama_norm(h, weight):
+    wide = h.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).to(h.dtype)
+
+
+def gemma_norm(h, weight):
+    wide = h.float()
+    scaled = wide / torch.sqrt((wide * wide).mean(-1, keepdim=True) + 0.5)
+    return (scaled * (1 + weight.float())).to(h.dtype)
+
+
+def quantised(y, scale=None, least=1 / (448 * 512)):
+    """Returned as products, since a last bit of `y` can move a value by a whole step."""
+    if scale is None:
+        scale = (y.abs().amax(-1, keepdim=True).float() / 448).clamp(min=least)
+    fp8 = torch.float8_e4m3fnuz if torch.version.hip else torch.float8_e4m3fn
+    return (y.float() / scale).clamp(-448, 448).to(fp8), scale
+
+
+def fusible(total, x, residual, weight):
+    h = residual + total(x)
+    yield h, llama_norm(h, weight)
+    h = total(x.view(-1, HIDDEN)).view(x.shape) + h
+    yield h, F.rms_norm(h.view(-1, HIDDEN), [HIDDEN], weight, 1e-3)
+    h = total(x)
+    yield h, gemma_norm(h, weight)
+    wide = total(x).float() + (residual * 2).float()  # This residual comes after the all-reduce.
+    yield wide.to(x.dtype), llama_norm(wide, weight).to(x.dtype)
+
+
+def quantising(total, x, residual, weight):
+    y = llama_norm(total(x) + residual, weight)
+    yield y, *quantised(y.view(-1, HIDDEN))
+    yield quantised(gemma_norm(total(x), weight).view(-1, 2, 128))
+    yield quantised(llama_norm(total(x), weight), weight[:1].float().abs() + 0.1)
+    yield quantised(llama_norm(total(x), weight), 0.25)[:1]
+    yield quantised(llama_norm(total(x), weight), least=1.0)  # Not symfuse's scale.
+
+
+def unfusible(total, x, residual, weight):
+    bare = total(x)
+    yield bare, llama_norm(bare + residual, weight)
+    stream = total(x).float() + residual.float()  # Rounding this one would lose precision.
+    yield stream, llama_norm(stream, weight).to(x.dtype)
+    yield (llama_norm(total(x).float(), weight),)
+    yield (llama_norm(total(x) + residual[0], weight),)
+    yield (llama_norm(total(x, dist.ReduceOp.MAX), weight),)
+    yield (llama_norm(total(x).view(-1, 128), weight[:128]),)  # For each head.
+    h = total(x)
+    yield (llama_norm(h, h[0, 0]),)
+
+
+def assert_close(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    # Eager code rounds to bf16 after each step, and an fp8 value may then be its neighbour.
+    rtol = 2**-3 if actual.itemsize == 1 else 2**-6
+    torch.testing.assert_close(actual.float(), expected.float(), rtol=rtol, atol=2**-9)
+
+
+@each_compiler
+@pytest.mark.parametrize(
+    ("model", "formats", "left"),
+    [
+        (fusible, [None] * 4, 0),
+        (quantising, ["fp8_per_token", "fp8_per_group", "fp8_static", "fp8_static", None], 0),
+        (unfusible, [], 7),
+    ],
+)
+def test_the_pass_keeps_a_models_results(ctx, compiler, model, formats, left):
+    if model is quantising and (
+        torch.version.hip or not symfuse.is_supported(ctx.device, formats[0])
+    ):
+        pytest.skip("the model's e4m3 is not this device's")
+    with symfuse_group(ctx) as group:
+
+        def total(x, op=dist.ReduceOp.SUM):
+            x = x.clone()
+            dist.all_reduce(x, op, group)
+            return x
+
+        def run(*inputs):
+            return [result for results in model(total, *inputs) for result in results]
+
+        # The pass cannot know that residuals and weights are the same on all ranks: these are not.
+        shapes = (3, 2, HIDDEN), (3, 2, HIDDEN), (HIDDEN,)
+        inputs = [mine(ctx, per_rank(ctx, shape, seed=seed)) for seed, shape in enumerate(shapes)]
+        for tensor in inputs[:2]:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        compiled, sites = fused(run, compiler)
+        results = compiled(*inputs)
+        counts = {"all_reduce_rmsnorm": len(formats), "all_reduce": left}
+        assert calls(group) == ({name: count for name, count in counts.items() if count}, {})
+        assert [site[7] for site in sites] == formats
+        assert [site[6] for site in sites] == [quant == "fp8_per_token" for quant in formats]
+        for actual, expected in zip(results, run(*inputs), strict=True):
+            assert_close(actual, expected)
+
+
+@each_compiler
+def test_a_group_of_another_backend_is_left_alone(ctx, compiler):
+    def run(x):
+        x = x.clone()
+        dist.all_reduce(x)
+        return llama_norm(x, x.new_ones(HIDDEN))
+
+    before = FusionPass().uuid()
+    with symfuse_group(ctx):
+        assert FusionPass().uuid() != before
+        compiled, sites = fused(run, compiler)
+        x = per_rank(ctx, (2, HIDDEN), torch.float32)[ctx.rank].to(ctx.device)
+        torch.testing.assert_close(compiled(x), run(x))
+    assert not sites
+
+
+@pytest.mark.inductor
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_a_transformers_model_under_dtensor_is_fused(ctx):
+    model, tokens = llama(), torch.randint(50, (2, 7))
+    with symfuse_group(ctx) as group:
+        compiled, _ = fused(tensor_parallel(model, group, ctx.device), "inductor")
+        logits = compiled(tokens.to(ctx.device), use_cache=False).logits.cpu()
+        assert calls(group) == ({"all_to_all": 8, "all_reduce_rmsnorm": 2, "all_gather": 1}, {})
+    torch.testing.assert_close(logits, model(tokens).logits)

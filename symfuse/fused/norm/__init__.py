@@ -1,0 +1,1 @@
+"""The fused norms: a reduction, the residual, RMSNorm and quantisation."""

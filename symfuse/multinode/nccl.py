@@ -1,0 +1,115 @@
+"""A context's own NCCL communicator, none of whose waits outlasts the context."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from symfuse.runtime.errors import PeerTimeoutError
+from symfuse.runtime.threads import Helper
+
+Message = tuple[int, torch.Tensor]
+"""A peer, and contiguous bytes. Those of one peer are matched in order."""
+
+SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+"""For the environment while one is made. Otherwise PyTorch ends the process at a fault in NCCL."""
+
+# Seconds:
+_START_UP = 60.0  # What NCCL may take to connect, beyond the wait for a late rank.
+_HEAD_START = 0.1
+_QUEUEING_PATIENCE = 1.0
+_ABORT_PATIENCE = 5.0
+
+
+def _new_group(store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = limit
+    backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    group: Any = dist.ProcessGroup(store, rank, size)
+    group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend)
+    group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+    return group
+
+
+class Nccl:
+    """`limit` is PyTorch's own for a transfer. The context's deadlines come before it."""
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, device: torch.device, limit: timedelta
+    ) -> None:
+        self._device = device
+        self._group = _new_group(store, rank, size, limit)
+        self._queueing, self._ended = threading.Lock(), threading.Event()
+        # Started now, since an interpreter that is shutting down starts no threads.
+        self._aborter = Helper(target=self._abort_at_the_end, name="symfuse-abort", daemon=True)
+        self._aborter.start()
+
+    def connect(self, neighbours: Sequence[int], timeout: float) -> None:
+        """Collective. NCCL would wait for ever for a rank that has failed, so a thread waits."""
+        outcome: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                self._connect(neighbours)
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+        Helper(target=work, name="symfuse-connect", daemon=True).start()
+        if not wait([outcome], min(timeout + _START_UP, threading.TIMEOUT_MAX)).done:
+            raise PeerTimeoutError(f"NCCL did not connect within {timeout + _START_UP:g} s")
+        outcome.result()
+
+    def _connect(self, neighbours: Sequence[int]) -> None:
+        """The first call makes the communicator, and a pair's first message connects that pair."""
+        with torch.cuda.device(self._device):
+            self._group.allreduce([torch.zeros(1, device=self._device)]).wait()
+            words = torch.zeros(2, len(neighbours), 8, dtype=torch.uint8, device=self._device)
+            self.transfer(*(list(zip(neighbours, side, strict=True)) for side in words))
+            torch.cuda.current_stream().synchronize()
+
+    def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """Queue them on the current stream."""
+        with self._queueing, torch.cuda.device(self._device):
+            group = self._group
+            if self._ended.is_set():
+                raise RuntimeError("NCCL's communicator has been aborted")
+            group._start_coalescing(self._device)  # One by one, they would deadlock.
+            try:
+                for peer, data in sends:
+                    group.send([data], peer, 0)
+                for peer, data in receives:
+                    group.recv([data], peer, 0)
+            finally:
+                work = group._end_coalescing(self._device)
+            work.wait()
+
+    def abort(self) -> None:
+        """Have its kernels stop. Any thread may call it."""
+        self._ended.set()
+
+    def _abort_at_the_end(self) -> None:
+        self._ended.wait()
+        # An aborted kernel may hand on buffers that it has not filled. The alarm must come first.
+        time.sleep(_HEAD_START)
+        # An abort frees what a transfer that is half queued still uses. One that takes long is
+        # itself waiting for the abort.
+        if self._queueing.acquire(timeout=_QUEUEING_PATIENCE):
+            self._queueing.release()
+        group, self._group = self._group, None
+        group.abort()  # It stops the kernels at once, but returns only when no graph has any left.
+
+    def close(self) -> None:
+        """After `abort`."""
+        self._aborter.join(_ABORT_PATIENCE)

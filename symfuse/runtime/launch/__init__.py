@@ -1,0 +1,1 @@
+"""Compiling Triton kernels, and queueing them on a stream."""

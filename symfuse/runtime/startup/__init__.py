@@ -1,0 +1,1 @@
+"""From a process group to ranks that have mapped each other's memory."""

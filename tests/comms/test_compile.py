@@ -1,0 +1,182 @@
+"""Every kernel builds for every listed GPU, and its assembly has what speed and safety need."""
+
+import re
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+import triton.language as tl
+
+import symfuse
+from symfuse import Quant
+from symfuse.runtime.arch import ARCHITECTURES
+from tests.offline import offline_context
+
+GPUS = [name for name in ARCHITECTURES if name != "cpu"]
+HIDDEN = 7168
+
+
+def fp8(arch, name="fp8_per_token", scale=None):
+    return Quant(name, scale, dtype=ARCHITECTURES[arch].fp8 or torch.float8_e4m3fn)
+
+
+def call(ctx, operation, algorithm, quant, hidden=HIDDEN, dtype=torch.bfloat16):
+    world, options = ctx.world_size, {"algorithm": algorithm}
+    x, weight = ctx.empty((world, hidden), dtype), torch.empty(hidden, dtype=dtype)
+    match operation:
+        case "barrier":
+            symfuse.barrier(ctx)
+        case "all_reduce" | "all_to_all":
+            getattr(symfuse, operation)(x, ctx, out=ctx.empty(x.shape, dtype), **options)
+        case "reduce_scatter" | "broadcast":
+            getattr(symfuse, operation)(x, ctx, **options)
+        case "all_gather":
+            symfuse.all_gather(x[:1], ctx, out=x, **options)
+        case "unequal_all_to_all":
+            symfuse.all_to_all(x, ctx, send_sizes=[1] * world, recv_sizes=[1] * world)
+        case "all_reduce_quant":
+            symfuse.all_reduce(x, ctx, quant=quant)
+        case "all_gather_quant":
+            symfuse.all_gather_quant(x, ctx, quant=quant, **options)
+        case "all_reduce_rmsnorm":
+            symfuse.all_reduce_rmsnorm(x, weight, ctx, residual=x.clone(), quant=quant, **options)
+        case "two_shot_norm":
+            x = ctx.empty((16 * world, hidden), dtype)
+            symfuse.all_reduce_rmsnorm(x, weight, ctx, residual=x.clone(), quant=quant, **options)
+        case "reduce_scatter_rmsnorm":
+            if algorithm == "direct":
+                options["out"] = ctx.empty(x.shape, quant.dtype), ctx.empty((world, 1))
+            symfuse.reduce_scatter_rmsnorm(
+                x, weight, ctx, residual=x[:1].clone(), quant=quant, gather=True, **options
+            )
+
+
+def check_assembly(built, arch):
+    fenced, wide = built.kernel.name != "_norm_kernel", built.kernel.name != "_meet_kernel"
+    assert built.spilled == 0
+    code = built.assembly
+    if arch.startswith("sm_"):
+        if wide:
+            assert re.search(r"ld\.(volatile\.)?global\S*(\.v4\.b32|\.v2\.b64)", code)
+            assert re.search(r"st\.(relaxed\.sys\.)?global(\.v4\.b32|\.v2\.b64)", code)
+        if fenced:
+            assert "st.release.sys.global" in code
+            assert "ld.acquire.sys.global" in code
+            assert "globaltimer" in code
+            assert not re.search(r"\b(atom|red|ld|st|fence)\S*\.(gpu|cta)\b\S*\.b64", code)
+    else:
+        if wide:
+            assert re.search(r"(global|buffer|flat)_load_dwordx4", code)
+        if fenced:
+            assert "buffer_wbl2 sc0 sc1" in code  # a release at system scope
+            assert "buffer_inv sc0 sc1" in code  # an acquire
+            assert "s_memrealtime" in code
+
+
+KERNELS = [
+    ("barrier", None),
+    ("all_reduce", "packets"),
+    ("all_reduce", "relayed"),
+    ("all_reduce", "streamed"),
+    ("reduce_scatter", "direct"),
+    ("all_gather", "direct"),
+    ("all_to_all", "packets"),
+    ("unequal_all_to_all", None),
+    ("broadcast", "streamed"),
+    ("all_reduce_quant", None),
+    ("all_gather_quant", "streamed"),
+    ("all_reduce_rmsnorm", "packets"),
+    ("all_reduce_rmsnorm", "streamed"),
+    ("two_shot_norm", "streamed"),
+    ("reduce_scatter_rmsnorm", "packets"),
+    ("reduce_scatter_rmsnorm", "direct"),
+]
+OTHER_ROUTES = [
+    ("all_reduce", "direct"),
+    ("reduce_scatter", "packets"),
+    ("reduce_scatter", "streamed"),
+    ("all_gather", "packets"),
+    ("all_gather", "streamed"),
+    ("broadcast", "direct"),
+    ("two_shot_norm", "direct"),
+    ("reduce_scatter_rmsnorm", "streamed"),
+]
+# Compile time grows with the world size, so only one architecture gets the one with most pressure.
+CASES = [(arch, 2, *kernel) for arch in GPUS if arch != "sm_90" for kernel in KERNELS]
+CASES += [("sm_90", 8, *kernel) for kernel in KERNELS + OTHER_ROUTES]
+
+
+@pytest.mark.parametrize(("arch", "world_size", "operation", "algorithm"), CASES)
+def test_collective_kernels(arch, world_size, operation, algorithm):
+    with offline_context(arch, world_size) as (ctx, built):
+        call(ctx, operation, algorithm, fp8(arch))
+    for kernel in built:
+        check_assembly(kernel, arch)
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_quantize_kernels(arch):
+    with offline_context(arch, 1) as (_, built):
+        x = torch.empty(4, HIDDEN, dtype=torch.bfloat16)
+        for quant in (fp8(arch, "fp8_per_group"), Quant("nvfp4", layout="swizzled")):
+            symfuse.dequantize(*symfuse.quantize(x, quant), quant)
+    assert len(built) == 4
+    for kernel in built:
+        assert kernel.spilled == 0
+        assert re.search(r"global\.v4\.b32|dwordx4", kernel.assembly)
+
+
+def test_a_long_row_pools_channels_and_stays_in_registers():
+    with offline_context("sm_90", 2, slot_bytes=16 << 10) as (ctx, built):
+        call(ctx, "reduce_scatter_rmsnorm", "streamed", fp8("sm_90"), hidden=16384)
+    check_assembly(built[-1], "sm_90")
+
+
+@pytest.mark.parametrize("name", ["reduce_scatter_rmsnorm", "all_reduce_rmsnorm"])
+def test_the_norms_with_their_defaults(name):
+    with offline_context("sm_90", 3) as (ctx, built):
+        getattr(symfuse, name)(torch.empty(3, 576, dtype=torch.float16), torch.empty(576), ctx)
+    check_assembly(built[-1], "sm_90")
+
+
+def test_a_block_barrier_precedes_every_release():
+    with offline_context("sm_90", 2) as (ctx, built):
+        call(ctx, "all_reduce", "direct", None)
+    steps = re.findall(r"bar\.sync|barrier\.sync|st\.release|(?:ld|st)\.global", built[-1].assembly)
+    releases = [i for i, step in enumerate(steps) if step == "st.release"]
+    assert len(releases) >= 2
+    assert all(steps[i - 1].startswith("bar") for i in releases)
+
+
+@pytest.mark.parametrize("algorithm", ["packets", "direct"])
+def test_only_prefetches_precede_the_wait_for_the_stream(algorithm):
+    with offline_context("sm_90", 8) as (ctx, built):
+        call(ctx, "reduce_scatter_rmsnorm", algorithm, fp8("sm_90"))
+    early, _ = built[-1].assembly.split(".entry")[1].split("griddepcontrol.wait", 1)
+    assert set(re.findall(r"(\w+)[\w.]*\.global", early)) == {"prefetch"}
+
+
+def test_constants_of_one_name_have_one_value():
+    """Otherwise Triton's cache key differs between processes, and a warm cache is of no use."""
+    values = defaultdict(set)
+    for module in [m for name, m in sys.modules.items() if name.startswith("symfuse.")]:
+        for name, value in vars(module).items():
+            if isinstance(value, tl.constexpr):
+                values[name].add(repr(value))
+    assert len(values) > 20
+    assert {name: found for name, found in values.items() if len(found) > 1} == {}
+
+
+def test_fp8_needs_hardware_or_an_explicit_type():
+    with offline_context("sm_80", 2) as (ctx, built):
+        with pytest.raises(symfuse.UnsupportedDeviceError, match=r"sm_80.*fp8_per_token"):
+            call(ctx, "all_gather_quant", None, "fp8_per_token")
+        call(ctx, "all_gather_quant", None, "int8_per_token")
+    assert "all_gather_quant" in built[-1].kernel.name
+
+
+def test_gfx942_quantises_to_its_own_fp8():
+    with offline_context("gfx942", 1):
+        values, _ = symfuse.quantize(torch.empty(4, 128), "fp8_per_token")
+    assert values.dtype == torch.float8_e4m3fnuz

@@ -1,0 +1,93 @@
+"""The fused products build for every listed GPU, and keep their tiles in registers."""
+
+import re
+
+import pytest
+import torch
+
+import symfuse
+from symfuse.comms.schedule import Parts
+from symfuse.fused.matmul.choice import choose_algorithm
+from symfuse.runtime.arch import ARCHITECTURES
+from tests.fused.test_compile_experts import MATRIX_UNITS
+from tests.offline import offline_context
+
+HIDDEN, INNER = 8192, 3584
+
+
+def build(arch, world, operation, rows, kind, algorithm):
+    gather = operation is symfuse.all_gather_matmul
+    rows, width, depth = (rows // world, INNER, HIDDEN) if gather else (rows, HIDDEN, INNER)
+    dtype = torch.bfloat16 if kind == "bf16" else ARCHITECTURES[arch].fp8
+    options = {"bias": torch.empty(width, dtype=torch.bfloat16), "algorithm": algorithm}
+    if kind != "bf16":
+        side, groups = (128, depth // 128) if kind == "block" else (1, 1)
+        options["x_scales"] = torch.empty(rows, groups)
+        options["weight_scale"] = torch.empty(width // side, groups)
+    x, weight = torch.empty(rows, depth, dtype=dtype), torch.empty(width, depth, dtype=dtype)
+    with offline_context(arch, world) as (ctx, built):
+        operation(x, weight, ctx, **options)
+    return built
+
+
+def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
+    built = build(arch, world, operation, rows, kind, algorithm)
+    for kernel in built:
+        assert kernel.spilled == 0
+        assert kernel.kernel.metadata.shared <= ARCHITECTURES[arch].shared_kib << 10
+        assert re.search(r"st\.global\.v4\.b32|store_dwordx4", kernel.assembly)
+    (product,) = (kernel for kernel in built if re.search("matmul|multiply", kernel.kernel.name))
+    if arch == "sm_90" and rows >= 64:  # A descriptor makes the overlapped scatter slower.
+        scatters = operation is symfuse.matmul_reduce_scatter and algorithm == "overlapped"
+        assert ("cp.async.bulk.tensor" in product.assembly) != scatters
+    if algorithm == "overlapped":  # Its rows are not adjacent, and so have no descriptor.
+        assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", product.assembly)
+    units = MATRIX_UNITS[arch] + "|mma.sync" * (rows < 64)
+    assert re.search(units, product.assembly)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("sm_90", 8, symfuse.all_gather_matmul, 1024, "bf16"),
+        ("sm_90", 3, symfuse.matmul_reduce_scatter, 1024, "bf16"),
+        ("sm_90", 4, symfuse.all_gather_matmul, 1024, "channel", "sequential"),
+        ("gfx942", 2, symfuse.all_gather_matmul, 16, "block"),
+    ],
+)
+def test_product_kernels(case):
+    check_kernels(*case)
+
+
+@pytest.mark.gpu  # It needs none, but takes minutes.
+@pytest.mark.parametrize("operation", [symfuse.all_gather_matmul, symfuse.matmul_reduce_scatter])
+@pytest.mark.parametrize(("world", "rows"), [(2, 16), (8, 1024)])
+@pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
+@pytest.mark.parametrize("arch", MATRIX_UNITS)
+def test_every_format_on_every_architecture(arch, kind, world, rows, operation):
+    if kind != "bf16" and not ARCHITECTURES[arch].fp8:
+        pytest.skip("it has no fp8")
+    check_kernels(arch, world, operation, rows, kind)
+
+
+def test_fp8_must_be_the_architectures_own():
+    x = torch.empty(1, 16, dtype=torch.float8_e4m3fn)
+    with offline_context("sm_80", 1) as (ctx, _), pytest.raises(symfuse.UnsupportedDeviceError):
+        symfuse.all_gather_matmul(x, x, ctx, x_scales=torch.ones(1), weight_scale=torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("arch", "world", "rows", "chosen"),
+    [
+        ("sm_90", 8, 4096, ["overlapped", "sequential"]),
+        ("sm_90", 8, 4088, ["sequential", "sequential"]),
+        ("sm_90", 4, 8192, ["sequential", "sequential"]),
+        ("sm_89", 4, 4096, ["overlapped", "overlapped"]),
+        ("sm_89", 2, 4096, ["sequential", "sequential"]),
+    ],
+)
+def test_separate_gpus_overlap_where_the_links_take_long_enough(arch, world, rows, chosen):
+    shards = Parts.adjacent([rows // world] * world)
+    with offline_context(arch, world) as (ctx, _):
+        comm = ctx._open_calls().comm
+        assert [choose_algorithm(comm, None, shards, gather=g) for g in (True, False)] == chosen
