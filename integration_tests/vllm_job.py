@@ -99,7 +99,8 @@ def check_layers(config, ctx):
 
 def formats_in(graph):
     op = torch.ops.symfuse.all_reduce_rmsnorm.default
-    FORMATS.extend(node.args[7] for node in graph.nodes if node.target is op)
+    place = [argument.name for argument in op._schema.arguments].index("quant")
+    FORMATS.extend(node.args[place] for node in graph.nodes if node.target is op)
 
 
 FORMATS = []

@@ -64,7 +64,9 @@ def fused(model, compiler):
         def __call__(self, graph):
             super().__call__(graph)
             op = torch.ops.symfuse.all_reduce_rmsnorm.default
-            sites.extend(node.args for node in graph.nodes if node.target is op)
+            names = [argument.name for argument in op._schema.arguments]
+            calls = (node for node in graph.nodes if node.target is op)
+            sites.extend(dict(zip(names, node.args, strict=True)) for node in calls)
 
         def uuid(self):
             return None  # A cached graph would skip the pass.

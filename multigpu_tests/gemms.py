@@ -58,18 +58,20 @@ class Product:
         self.algorithm = "sequential" if self.staged else algorithm
         self.options |= {"sizes": self.sizes, "algorithm": self.algorithm, "out_dtype": dtype}
         self.expected = self.answer()
-        self.scripts = {}  # its own, since a call's form does not say whether it is staged
+        self.plans = {}  # its own, since a call's key does not say whether it is staged
 
     def __call__(self, **options):
         function, choose = getattr(symfuse, self.op), self.module.choose
 
-        def staging(call, forced, nbytes, costs):
-            able = self.staged and not isinstance(costs.get(self.route, ""), str)
-            return choose(call, self.route if able else forced, nbytes, costs)
+        def staging(plan, table, job, forced, nbytes):
+            able = any(it.name == self.route and not it.unmet(plan, job) for it in table)
+            return choose(plan, table, job, self.route if self.staged and able else forced, nbytes)
 
         with (
             mock.patch.object(self.module, "choose", staging),
-            mock.patch.object(self.ctx._calls or mock.Mock(), "scripts", self.scripts),
+            mock.patch.object(
+                self.ctx._executor, "_plans", {} if self.ctx._executor.closed else self.plans
+            ),
         ):
             return function(self.x, self.weight, self.ctx, **self.options | options)
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import types
 
 import torch
 
@@ -75,7 +76,10 @@ def two_nodes(ctx):
 def overrun(ctx):
     """A real kernel, on an input that is 16 bytes shorter than it claims. Memcheck must object."""
     call = calls.Call(ctx, "all_reduce", "packets", rows=7)
-    call.x.untyped_storage().resize_(call.x.nbytes - 16)
+    short = torch.empty(call.x.nbytes - 16, dtype=torch.uint8, device=ctx.device)
+    claim = short.__cuda_array_interface__ | {"shape": (call.x.nbytes,)}
+    whole = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=claim))
+    call.x = whole.view(call.x.dtype).view(call.x.shape)
     call()
 
 

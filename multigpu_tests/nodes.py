@@ -26,5 +26,5 @@ def spanning(new_context, layout, group=None, **options):
 
 
 def needs_nccl(ctx):
-    if ctx._backend != "nccl":
+    if ctx._executor.nodes.backend != "nccl":
         pytest.skip("NCCL does not serve ranks that share a GPU: see multigpu_tests/nodes.py")

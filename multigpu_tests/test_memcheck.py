@@ -15,7 +15,7 @@ from symfuse.runtime.launch import kernels
 @pytest.mark.ranks(2)
 def test_it_launches_every_kernel(new_context):
     ctx = new_context(programs=4)
-    with mock.patch.object(kernels, "launch", wraps=kernels.launch) as launch:
+    with mock.patch.object(kernels, "bind", wraps=kernels.bind) as launch:
         for family in memcheck.FAMILIES:
             family(ctx)
     launched = {call.args[0].__name__ for call in launch.call_args_list}

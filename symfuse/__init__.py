@@ -1,33 +1,31 @@
 """Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap."""
 
-from symfuse import multinode as _hosts  # noqa: F401  (it serves groups that span hosts)
-from symfuse.comms.all_gather import all_gather
-from symfuse.comms.all_to_all import all_to_all
-from symfuse.comms.barrier import barrier
-from symfuse.comms.broadcast import broadcast
-from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.matmul.modules import ColumnParallelLinear, RowParallelLinear
-from symfuse.fused.matmul.operations import all_gather_matmul, matmul_reduce_scatter
-from symfuse.fused.moe.combine import combine
-from symfuse.fused.moe.dispatch import DispatchResult, dispatch
+from symfuse.api.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    barrier,
+    broadcast,
+    reduce_scatter,
+)
+from symfuse.api.context import Context
+from symfuse.api.experts import combine, dispatch, moe, shared_expert
+from symfuse.api.linear import ColumnParallelLinear, RowParallelLinear
+from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
+from symfuse.api.moe_module import MoE
+from symfuse.api.norms import all_reduce_rmsnorm, reduce_scatter_rmsnorm
+from symfuse.api.quant import all_gather_quant, dequantize, quantize
+from symfuse.api.warm_up import warm_up
+from symfuse.api.weights import quantize_experts
+from symfuse.fused.moe.dispatch import DispatchResult
 from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.layer import moe
-from symfuse.fused.moe.module import MoE
 from symfuse.fused.moe.routing import DispatchHandle, moe_heap_size
-from symfuse.fused.moe.shared import shared_expert
-from symfuse.fused.moe.weights import quantize_experts
-from symfuse.fused.norm.all_reduce import all_reduce_rmsnorm
-from symfuse.fused.norm.reduce_scatter import reduce_scatter_rmsnorm
-from symfuse.fused.norm.rmsnorm import NormResult
-from symfuse.fused.quant.all_gather import all_gather_quant
-from symfuse.fused.quant.all_reduce import all_reduce
+from symfuse.fused.norm.request import NormResult
 from symfuse.fused.quant.formats import Quant, is_supported
-from symfuse.fused.quant.local import dequantize, quantize
-from symfuse.integrations import ops as _ops  # noqa: F401  (it defines the custom ops)
+from symfuse.integrations import ops as _ops
 from symfuse.integrations.backend import group as _backend
 from symfuse.integrations.backend.access import group_context, group_stats
 from symfuse.launchers import init
-from symfuse.runtime.context import Context
 from symfuse.runtime.errors import (
     HeapExhaustedError,
     MismatchError,
@@ -37,7 +35,6 @@ from symfuse.runtime.errors import (
 )
 from symfuse.runtime.sizes import shard_range
 from symfuse.runtime.version import __version__
-from symfuse.runtime.warm_up import warm_up
 
 __all__ = [
     "ColumnParallelLinear",
@@ -82,4 +79,5 @@ __all__ = [
     "warm_up",
 ]
 
+_ops.define_all()
 _backend.register()

@@ -1,12 +1,16 @@
 """Random experts, together with their reference."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
+from symfuse import quantize_experts
 from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.mlp import run_up
-from symfuse.fused.moe.weights import quantize_experts
+from symfuse.fused.moe.mlp import plan_routed, plan_shared, plan_up
+from symfuse.runtime.calls.alone import run_alone
+from symfuse.runtime.calls.request import Request
+from symfuse.runtime.launch.buffers import Buffer
 from tests.reference.experts import Weights, activations, each_expert
 
 WEIGHT_FORMATS = [
@@ -17,6 +21,37 @@ WEIGHT_FORMATS = [
     "int8_per_channel",
     "mxfp4",
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(Request):
+    """A part of an operation, as a call of its own."""
+
+    name = "part"
+
+    x: Buffer
+    add_steps: object
+    arguments: Any
+
+    def plan(self, plan, outputs):
+        vars(self)["made"] = self.add_steps(plan, self.x, *self.arguments)
+
+    def result(self, outputs, by):
+        return self.made
+
+
+def alone(add_steps):
+    def run(x, *arguments, **options):
+        def with_options(plan, x, values, *arguments):
+            return add_steps(plan, x, *arguments, **dict(zip(options, values, strict=True)))
+
+        given = [*options.values()], *arguments
+        return run_alone(Part, x=x, add_steps=with_options, arguments=given)
+
+    return run
+
+
+run_up, run_shared, run_routed = map(alone, (plan_up, plan_shared, plan_routed))
 
 
 def normal(shape, dtype=torch.bfloat16, seed=0):

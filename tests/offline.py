@@ -13,12 +13,13 @@ import triton
 
 import symfuse
 from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.calls import alone
 from symfuse.runtime.faults.status import StatusPage, status_bytes
 from symfuse.runtime.launch import kernels
-from symfuse.runtime.launch.parameters import Ints
+from symfuse.runtime.launch.parameters import Ints, flatten
 from symfuse.runtime.memory.cpu import CpuProvider, HostRegion
 from symfuse.runtime.memory.heap import Heap
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.startup.communicator import Communicator
 
 
 @dataclass
@@ -68,13 +69,15 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
         mappings=ExitStack(),
     )
 
-    def build(kernel, programs, args, constants, *, device, arch, threads=kernels.THREADS):
+    def bind(kernel, programs, args, constants, *, device, arch, threads):
         built.append(Built(kernels.build(kernel, args, constants, arch, threads)))
+        flatten(args, words := [], places := [])
+        return kernels.Bound(lambda stream: None, words, places)
 
     with (
-        mock.patch("symfuse.runtime.context.connect", return_value=comm),
-        mock.patch("symfuse.fused.quant.local.arch_of", return_value=arch),
-        mock.patch("symfuse.fused.moe.mlp.arch_of", return_value=arch),
-        mock.patch.object(kernels, "launch", build),
+        mock.patch("symfuse.api.context.connect", return_value=comm),
+        mock.patch.object(alone, "arch_of", return_value=arch),
+        mock.patch.object(alone._executors, "by_device", {}),
+        mock.patch.object(kernels, "bind", bind),
     ):
         yield symfuse.Context(dist.ProcessGroup(dist.HashStore(), 0, world_size)), built

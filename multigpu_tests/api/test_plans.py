@@ -17,7 +17,7 @@ from tests.tensors import assert_same_bits, junk, random
 
 
 def unplanned():
-    return mock.patch.object(kernels, "launch", side_effect=AssertionError("planned again"))
+    return mock.patch.object(kernels, "bind", side_effect=AssertionError("planned again"))
 
 
 @pytest.mark.parametrize(("name", "algorithm"), spread(PATHS, over=(2,)))
@@ -101,7 +101,7 @@ def test_the_padding_of_swizzled_scales_is_zeroed_every_time(ctx):
 
 def two_of_a_form(kind, *args, **options):
     first, second = (kind(*args, **options, seed=seed) for seed in (1, 2))
-    second.scripts = first.scripts
+    second.plans = first.plans
     return first, second
 
 

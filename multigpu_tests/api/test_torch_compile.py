@@ -1,9 +1,9 @@
 """The operations under torch.compile, and their custom ops."""
 
 import dataclasses
-import inspect
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,14 +16,19 @@ import symfuse
 from multigpu_tests.backends import calls, each_compiler, symfuse_group
 from multigpu_tests.helpers import mine, per_rank, place
 from symfuse import Quant
-from symfuse.integrations.ops import library
-from symfuse.integrations.ops.formats import encode
+from symfuse.api import run as front_door
+from symfuse.api.operations import OPERATIONS
+from symfuse.integrations import ops
 from tests.tensors import assert_same_bits, random
 
 pytestmark = pytest.mark.tooling
 
 HIDDEN = 64
-TRACED = [f for f in vars(symfuse).values() if hasattr(f, "_torchdynamo_inline")]
+
+
+def traced():
+    """Calls take the way that they take under Dynamo."""
+    return mock.patch.object(front_door, "is_dynamo_compiling", lambda: True)
 
 
 def collectives(ctx):
@@ -59,6 +64,7 @@ def fusions(ctx):
             [getattr(whole, field.name) for field in dataclasses.fields(whole)],
             (residual, part.values, part.scales, part.residual),
             symfuse.all_gather_quant(x, ctx, quant="nvfp4"),
+            symfuse.all_reduce(x, ctx, quant="int8_per_token"),
             symfuse.dequantize(*symfuse.quantize(x, "int8_per_token"), "int8_per_token"),
         ]
 
@@ -154,12 +160,10 @@ class Recorder(TorchDispatchMode):
 
 @each_compiler
 def test_every_op_passes_opcheck(ctx, compiler):
-    with pytest.MonkeyPatch.context() as patch, Recorder() as recorder:
-        for function in TRACED:
-            patch.setattr(symfuse, function.__name__, function._torchdynamo_inline)
+    with traced(), Recorder() as recorder:
         for family in FAMILIES:
             family(ctx)(rows(ctx, 4))
-    assert {op._opname for op in recorder.calls} == {function.__name__ for function in TRACED}
+    assert {op._opname for op in recorder.calls} == OPERATIONS.keys()
     for op, args in recorder.calls.items():
         quick = {"test_utils": ("test_schema", "test_faketensor")}
         torch.library.opcheck(op, args, **({} if compiler == "inductor" else quick))
@@ -213,7 +217,7 @@ def test_compiled_calls_refuse_what_eager_ones_do(ctx):
     with pytest.raises(ValueError, match="op must be one of"):
         torch.compile(lambda: symfuse.all_reduce(x, ctx, op="xor"), backend="aot_eager")()
     with pytest.raises(symfuse.SymfuseError, match="no context has the name"):
-        library.context("gone")
+        ops.context("gone")
 
 
 @pytest.mark.parametrize(
@@ -231,26 +235,11 @@ def test_a_format_keeps_its_options_as_an_ops_arguments(pytestconfig, quant):
     x = random((2, 3, 160)).to(pytestconfig.getoption("device"))
     if not symfuse.is_supported(x.device, quant):
         pytest.skip("this device lacks the format")
-    torch.library.opcheck(
-        torch.ops.symfuse.quantize, (x, *encode(quant)), test_utils="test_faketensor"
-    )
-    traced = symfuse.quantize._torchdynamo_inline(x, quant)
-    for actual, expected in zip(traced, symfuse.quantize(x, quant), strict=True):
+    with traced(), Recorder() as recorder:
+        results = symfuse.quantize(x, quant)
+    torch.library.opcheck(*recorder.calls.popitem(), test_utils="test_faketensor")
+    for actual, expected in zip(results, symfuse.quantize(x, quant), strict=True):
         assert_same_bits(actual, expected)
-
-
-def test_every_operation_has_a_stand_in_with_its_signature():
-    def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
-
-    functions = filter(inspect.isfunction, map(vars(symfuse).get, symfuse.__all__))
-    operations = {f for f in functions if "ctx" in inspect.signature(f).parameters}
-    operations.remove(symfuse.warm_up)  # It only calls the others.
-    assert set(TRACED) == operations | {symfuse.quantize, symfuse.dequantize}
-    for function in TRACED:
-        assert parameters(function._torchdynamo_inline) == parameters(function)
 
 
 def test_importing_symfuse_loads_no_compiler_and_no_server():

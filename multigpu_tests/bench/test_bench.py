@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from symfuse.api.operations import algorithms_of
 from symfuse.bench.contender import Contender, Ours
 from symfuse.bench.harness import Harness
 from symfuse.bench.options import OPERATIONS, Options
@@ -49,7 +50,9 @@ def test_bench_runs_every_operation(symfuse_command, tmp_path):
 def test_tune_stores_a_table(symfuse_command, tmp_path, monkeypatch):
     monkeypatch.setenv("SYMFUSE_TUNING_DIR", str(tmp_path))
     symfuse_command("tune all-reduce -b 1K -e 2K --json", tmp_path / "run.json")
-    stored = tuning.load(Report.load(tmp_path / "run.json").hardware, 1)
+    stored = tuning.load(
+        Report.load(tmp_path / "run.json").hardware, 1, algorithms_of("all_reduce")
+    )
     assert set(stored) == {"all_reduce/heap", "all_reduce/ordinary"}
     assert "direct" not in dict(stored["all_reduce/ordinary"]).values()
 

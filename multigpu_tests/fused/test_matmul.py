@@ -110,7 +110,7 @@ def test_the_gathered_input_can_be_returned(ctx, algorithm):
 def test_more_than_the_workspace_holds(ctx, kind, algorithm, sizes, options):
     if "scaling" in options:
         need_fp8(ctx)
-    call, heap = kind(ctx, algorithm, sizes, bias=True, **options), ctx._calls.comm.heap
+    call, heap = kind(ctx, algorithm, sizes, bias=True, **options), ctx._executor.comm.heap
     with mock.patch.object(heap, "workspace", heap.workspace[:2560]):
         call.check(call())
 

@@ -107,7 +107,7 @@ def test_all_reduce_rmsnorm_in_every_format(ctx, new_context, fmt):
 @contextlib.contextmanager
 def one_two_shot_kernel():
     """`all_reduce_rmsnorm` must normalise from the mail, as it does when most programs are busy."""
-    with mock.patch.object(kernels, "launch", wraps=kernels.launch) as launch:
+    with mock.patch.object(kernels, "bind", wraps=kernels.bind) as launch:
         yield
     names = [call.args[0].__name__ for call in launch.call_args_list]
     assert [name for name in names if name != "_meet_kernel"] == ["_two_shot_norm_kernel"]

@@ -26,7 +26,7 @@ def test_collectives(ctx):
         x, ones = iris.iris_ctx.zeros((M, N), dtype=torch.bfloat16), iris.iris_ctx.ones(2, 3)
         assert not x.any() and ones.tolist() == [[1] * 3] * 2
         offset = x.data_ptr() - iris.get_heap_bases().tolist()[ctx.rank]
-        assert offset == iris.context._calls.comm.heap.offset_of(x)
+        assert offset == iris.context._executor.comm.heap.offset_of(x)
         x.copy_(xs[ctx.rank])
         iris.iris_ctx.barrier()
         shard = aiter.reduce_scatter(x, iris, block_m=32)

@@ -108,8 +108,10 @@ def test_the_pass_keeps_a_models_results(ctx, compiler, model, formats, left):
         results = compiled(*inputs)
         counts = {"all_reduce_rmsnorm": len(formats), "all_reduce": left}
         assert calls(group) == ({name: count for name, count in counts.items() if count}, {})
-        assert [site[7] for site in sites] == formats
-        assert [site[6] for site in sites] == [quant == "fp8_per_token" for quant in formats]
+        assert [site["quant"] for site in sites] == formats
+        assert [site["keep_normed"] for site in sites] == [
+            quant == "fp8_per_token" for quant in formats
+        ]
         for actual, expected in zip(results, run(*inputs), strict=True):
             assert_close(actual, expected)
 

@@ -23,8 +23,8 @@ from multigpu_tests.multinode.test_operations import two_trips
 from multigpu_tests.nodes import needs_nccl, on_nodes, spanning
 from multigpu_tests.runtime.test_faults import SHORT, assert_faults, assert_poisoned
 from symfuse import MismatchError, PeerTimeoutError, SymfuseError, UnsupportedDeviceError
+from symfuse.comms.barrier import _meet_kernel
 from symfuse.multinode import checkpoints
-from symfuse.runtime.context import _meet_kernel
 from symfuse.runtime.faults import watchdog
 from tests import reference
 from tests.formats import PER_TOKEN, as_quant, assert_same_quantized
@@ -164,13 +164,13 @@ def test_a_dead_rank_is_noticed_long_before_the_timeout(new_context, layout):
 def test_a_rank_that_has_yet_to_see_a_death_names_the_same_survivors(new_context):
     ctx = spanning(new_context, "aab", timeout=3600)
     if ctx.rank == 1:
-        ctx._guard._network.lost_peers = list
+        ctx._executor.nodes.guard._network.lost_peers = list
     dist.barrier()
     if ctx.rank == 2:
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
     if ctx.rank == 1:
-        wait_until(lambda: ctx._guard.error)
+        wait_until(lambda: ctx._executor.nodes.guard.error)
     assert_faults(ctx, PeerTimeoutError, lambda: symfuse.barrier(ctx))
     assert ctx.survivors() == [0, 1]
 
@@ -178,7 +178,7 @@ def test_a_rank_that_has_yet_to_see_a_death_names_the_same_survivors(new_context
 @pytest.mark.ranks(2)
 def test_a_notice_that_cannot_be_delivered_makes_no_rank_dead(new_context):
     ctx = spanning(new_context, "ab")
-    guard = ctx._guard
+    guard = ctx._executor.nodes.guard
     if ctx.rank == 0:
         # What Gloo does when a send times out.
         with mock.patch.object(guard._notices, "say_failed", lambda *_: guard._network.sever()):
@@ -190,7 +190,7 @@ def test_a_notice_that_cannot_be_delivered_makes_no_rank_dead(new_context):
 @pytest.mark.ranks(2)
 def test_kernels_learn_of_a_fault_on_another_node_without_the_watchdog(new_context):
     ctx = spanning(new_context, "ab")
-    guard = ctx._guard
+    guard = ctx._executor.nodes.guard
     with mock.patch.object(guard, "_look"):
         dist.barrier()
         if ctx.rank == 0:
@@ -206,14 +206,18 @@ def test_a_transfer_that_stalls_ends_at_the_timeout(new_context):
     ctx = warmed(new_context, "ab")
 
     def stall(*_):
-        while not ctx._guard.error:  # The pool's deadline bounds it.
+        while not ctx._executor.nodes.guard.error:  # The pool's deadline bounds it.
             time.sleep(0.05)
 
-    with mock.patch.object(ctx._guard, "transfer", stall if ctx.rank else ctx._guard.transfer):
+    with mock.patch.object(
+        ctx._executor.nodes.guard,
+        "transfer",
+        stall if ctx.rank else ctx._executor.nodes.guard.transfer,
+    ):
         message = assert_faults(
             ctx, PeerTimeoutError, lambda: symfuse.all_reduce(ones(ctx, 8), ctx)
         )
-    whom = "rank 1" if ctx._backend == "gloo" else "other nodes"
+    whom = "rank 1" if ctx._executor.nodes.backend == "gloo" else "other nodes"
     assert f"rank 0 waited 2 s for {whom} in call 1, all_reduce" in message
 
 
@@ -221,7 +225,7 @@ def test_a_transfer_that_stalls_ends_at_the_timeout(new_context):
 def test_a_transfer_of_another_call_is_caught(new_context):
     """As if the ranks replayed different graphs, which no roll call precedes."""
     ctx = spanning(new_context, "ab")
-    with mock.patch.object(ctx._guard, "call_roll"):
+    with mock.patch.object(ctx._executor.nodes.guard, "call_roll"):
         op = "max" if ctx.rank else "min"
         message = assert_faults(
             ctx, MismatchError, lambda: symfuse.all_reduce(ones(ctx, 8), ctx, op=op)

@@ -95,7 +95,9 @@ def test_scatter_and_gather_along_an_inner_dimension(new_context, layout, sizes)
     own = symfuse.reduce_scatter(mine(ctx, xs)[..., ::2], ctx, dim=1, sizes=sizes)
     assert_same_bits(own, expected.split(sizes, 1)[ctx.rank])
     assert_same_bits(symfuse.all_gather(own, ctx, dim=-2, sizes=sizes), expected)
-    assert paths(ctx, "all_gather") == {"two-level" if len(layout) > 2 else ctx._backend: 1}
+    assert paths(ctx, "all_gather") == {
+        "two-level" if len(layout) > 2 else ctx._executor.nodes.backend: 1
+    }
     assert ctx.stats()["reduce_scatter"]["bytes"] == expected.numel() * 2
 
 
@@ -378,7 +380,7 @@ def test_gpus_without_peer_access_use_the_group_and_say_so_once(new_context):
         xs = per_rank(ctx, (2, 8))
         for _ in range(2):
             assert_same_bits(symfuse.all_gather(mine(ctx, xs), ctx), torch.cat(xs))
-    assert paths(ctx, "all_gather") == {ctx._backend: 2}
+    assert paths(ctx, "all_gather") == {ctx._executor.nodes.backend: 2}
     assert sum("lack peer access" in call.args[1] for call in warning.mock_calls) == (ctx.rank == 0)
 
 

@@ -98,7 +98,7 @@ def test_the_store_carries_only_json_and_no_handle_of_a_heap(new_context):
             ctx.empty(1 + ctx.rank)
             ctx.synchronize()
     seen = json.dumps([json.loads(value) for value in group.written])
-    own = ctx._calls.comm
+    own = ctx._executor.comm
     assert "heap_size" in seen
     assert own.heap._region.handle not in seen
     assert own.signal_region.handle not in seen

@@ -102,7 +102,7 @@ def test_a_successful_exit_from_the_with_block_is_no_fault(new_context):
         with pytest.raises(SystemExit), ctx:
             raise SystemExit(0)
     else:
-        wait_until(lambda: "1 (closed)" in ctx._calls.comm.status.flight_record())
+        wait_until(lambda: "1 (closed)" in ctx._executor.comm.status.flight_record())
         ctx.synchronize()
         ctx.close()
 

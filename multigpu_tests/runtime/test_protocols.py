@@ -1,6 +1,7 @@
 """The two device-side primitives: in a user's own kernel, and at the edges of their state."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def signal_words(ctx):
     """This rank's signal memory, once no rank has work in flight."""
     ctx.synchronize()
     dist.barrier()
-    region = ctx._calls.comm.signal_region
+    region = ctx._executor.comm.signal_region
     return region.view(0, layout.signal_bytes(ctx.world_size)).view(torch.int64)
 
 
@@ -139,9 +140,9 @@ def test_a_late_rank_does_not_pass_a_barrier_that_its_peer_gave_up_on(ctx, new_c
     if hasty.rank == 1:
         dist.barrier()
         # As if this call had been queued before the fault, when the host had nothing to report.
-        hasty._calls.raise_if_failed = lambda: None
+        hasty._executor._status = mock.Mock(sign=hasty._executor._status.sign, failed=bool)
         call()
-        del hasty._calls.raise_if_failed
+        hasty._executor._status = hasty._executor.comm.status
     with pytest.raises(symfuse.PeerTimeoutError):
         call()
         hasty.synchronize()
@@ -157,7 +158,7 @@ def test_a_refusal_is_forgotten_before_its_count_comes_round(new_context):
     with pytest.raises(TypeError):
         symfuse.all_reduce(None, ctx)
     for count in (layout.COUNT_MASK // 2, layout.COUNT_MASK + 1):
-        ctx._calls.count = count
+        ctx._executor.count = count
         time.sleep(0.3 * ctx.rank)  # long enough for the other rank to read the status page
         symfuse.barrier(ctx)
         ctx.synchronize()

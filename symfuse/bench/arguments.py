@@ -8,12 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from symfuse.api.operations import algorithms_of
+from symfuse.api.weights import WEIGHT_FORMATS
 from symfuse.bench.formats import FORMATS
-from symfuse.bench.options import DECODE_STEP, FLAWS, OPERATIONS, PEERS, SOAK, TUNABLE
-from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
-from symfuse.fused.moe.weights import WEIGHT_FORMATS
+from symfuse.bench.options import DECODE_STEP, FLAWS, OPERATIONS, PEERS, SOAK, TABLES, TUNABLE
 from symfuse.runtime.sizes import parse_size
-from symfuse.runtime.startup.tuning import ALGORITHMS
 
 PRESETS: dict[str, dict[str, Any]] = {
     "deepseek-v3": {"hidden": 7168, "quant": "fp8_per_group", "rows": [1, 8, 128, 1024, 8192]},
@@ -43,7 +42,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
 
     add = parser.add_argument_group("contenders").add_argument
-    algorithms = (*ALGORITHMS, *MATMUL_ALGORITHMS, "all")
+    algorithms = (*algorithms_of(*TABLES.values()), "all")
     add("--algorithm", choices=algorithms, help="force one, or time each of them too")
     add("--backend", action="store_true", help="call symfuse through torch.distributed")
     add("--peers", type=_peers, metavar="A,B", help=f"none, or some of {', '.join(PEERS)}")

@@ -2,6 +2,7 @@
 
 import math
 
+from symfuse.api.operations import OPERATIONS, algorithms_of
 from symfuse.bench.options import TUNABLE
 from symfuse.bench.report import Point, Report
 from symfuse.bench.table import short_size
@@ -17,9 +18,11 @@ def store(report: Report) -> str:
         f"{TUNABLE[operation]}/{placement}": steps
         for operation, points in report.by_operation().items()
         for placement in ("heap", "ordinary")
-        if (steps := crossovers(_times(points, placement)))
+        if (steps := crossovers(_times(points, TUNABLE[operation], placement)))
     }
-    kept = tuning.load(report.hardware, report.world_size)  # of the other operations
+    kept = tuning.load(
+        report.hardware, report.world_size, algorithms_of(*OPERATIONS)
+    )  # the others'
     path = tuning.save(report.hardware, report.world_size, kept | choices)
     lines = [
         f"{key}: " + ", ".join(f"{name} from {short_size(size)}" for size, name in steps)
@@ -46,11 +49,11 @@ def crossovers(times: dict[int, dict[str, float]]) -> list[tuple[int, str]]:
     return steps
 
 
-def _times(points: list[Point], placement: str) -> dict[int, dict[str, float]]:
+def _times(points: list[Point], operation: str, placement: str) -> dict[int, dict[str, float]]:
     return {
         point.size: {
             algorithm: result.time_us
-            for algorithm in tuning.ALGORITHMS
+            for algorithm in algorithms_of(operation)
             if (result := point.results.get(f"symfuse/{placement}/{algorithm}"))
         }
         for point in points

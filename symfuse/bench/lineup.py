@@ -11,17 +11,16 @@ import torch
 import torch.distributed as dist
 
 import symfuse
+from symfuse.api.operations import algorithms_of
 from symfuse.bench.backend import Backend
 from symfuse.bench.contender import Contender, Ours
-from symfuse.bench.options import DECODE_STEP, MATMULS, PEERS, Options
+from symfuse.bench.options import DECODE_STEP, MATMULS, PEERS, TABLES, Options
 from symfuse.bench.peers import flashinfer, nccl, symmetric
 from symfuse.bench.peers.distributed import Distributed
 from symfuse.bench.peers.matmuls import BareGemm
 from symfuse.bench.peers.pytorch import PyTorch
 from symfuse.bench.report import Report
 from symfuse.bench.team import Team, UnavailableError
-from symfuse.fused.matmul.choice import MATMUL_ALGORITHMS
-from symfuse.runtime.startup.tuning import ALGORITHMS
 
 _MIB = 2**20
 
@@ -45,10 +44,9 @@ class Lineup:
         options = self._options
         matmuls = [operation in MATMULS for operation in options.operations]
         algorithms: list[str | None] = [options.algorithm]
-        if options.tuning:
-            algorithms = [*ALGORITHMS]
-        elif options.algorithm == "all":
-            algorithms = [None, *ALGORITHMS * (not all(matmuls)), *MATMUL_ALGORITHMS * any(matmuls)]
+        if options.tuning or options.algorithm == "all":
+            own = algorithms_of(*(TABLES[name] for name in options.operations if name in TABLES))
+            algorithms = [*own] if options.tuning else [None, *own]
         entries: dict[str, Callable[[], Contender]] = {}
         # The products gain nothing from the heap.
         for placement in ("ordinary",) if all(matmuls) else ("heap", "ordinary"):

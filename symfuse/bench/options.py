@@ -25,6 +25,8 @@ OPERATIONS = TUNABLE | {
 }
 OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
 OPERATIONS |= MATMULS
+TABLES = TUNABLE | MATMULS | {"all-reduce-quant": "all_reduce_quant"}
+"""Those with algorithms, and their names in the table of operations."""
 DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed
 SOAK = "soak"  # checks, and times nothing
 FLAWS = ("no-entry-barrier", "no-exit-barrier")

@@ -2,57 +2,54 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
-
-from symfuse.comms.arguments import (
-    Output,
-    check_dim,
-    check_tensor,
-    dense,
-    gather_sizes,
-    heap_offset,
-    overlap,
-    resized,
-)
-from symfuse.comms.cost import choose
-from symfuse.comms.move import Move, launch_move, move_costs
+from symfuse.comms.algorithm import launch_best
+from symfuse.comms.move import DirectMove, Move, PacketMove, StreamedMove
 from symfuse.comms.schedule import Parts
-from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
+from symfuse.comms.shards import check_dim, gather_sizes, gathered_size, resized
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Out, Output, Request
+from symfuse.runtime.launch.buffers import Buffer
 
 
-@repeatable
-@may_span
-def all_gather(
-    x: torch.Tensor,
-    ctx: Context,
-    *,
-    dim: int = 0,
-    sizes: Sequence[int] | None = None,
-    out: torch.Tensor | None = None,
-    algorithm: str | None = None,
-) -> torch.Tensor:
-    """Concatenate every rank's `x` along `dim`. Unequal shards need `sizes`, one per rank."""
-    with start_call(ctx, "all_gather") as call:
-        check_tensor("x", x, ctx.device)
-        dim = check_dim(x, dim)
-        sizes = gather_sizes(call, sizes, x.shape[dim])
-        shape = resized(x.shape, dim, sum(sizes))
-        result = Output("out", out, shape, x.dtype, x.device, dim=dim)
-        x, gathered = dense(x, dim), result.buffer
+@dataclass(frozen=True, kw_only=True)
+class AllGather(Request):
+    name = "all_gather"
+    algorithms = (PacketMove(), DirectMove(), StreamedMove())
 
-        shards = Parts.adjacent([size * math.prod(x.shape[1:]) * x.itemsize for size in sizes])
-        in_place = x.data_ptr() == gathered.data_ptr() + shards.offsets[ctx.rank]
-        if overlap(x, gathered) and not in_place:
-            x = x.clone()
+    x: Buffer
+    dim: int = 0
+    sizes: Sequence[int] | None = None
+    out: Out = None
+    algorithm: str | None = None
 
-        costs = move_costs(call.comm, max(shards.counts), heap_offset(call, gathered) is not None)
-        launch_move(
-            call,
-            Move(x, gathered, Parts.overlaid([x.nbytes] * ctx.world_size), shards),
-            choose(call, algorithm, gathered.nbytes, costs),
-            {"shape": shape, "dtype": x.dtype, "dim": dim, "sizes": sizes},
-        )
-        return result.deliver()
+    @property
+    def axis(self) -> int:
+        return check_dim(self.x, self.dim)
+
+    @property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return gather_sizes(self.sizes, self.x.shape[self.axis], self.group)
+
+    def check(self) -> None:
+        super().check()
+        gather_sizes(self.sizes, self.x.shape[self.axis], self.group)
+
+    def outputs(self) -> list[Output]:
+        x, axis = self.x, self.axis
+        shape = resized(x.shape, axis, gathered_size(self.sizes, x.shape[axis], self.group))
+        return [Output("out", self.out, shape, x.dtype, dim=axis)]
+
+    def terms(self) -> dict[str, object]:
+        shape = self.outputs()[0].shape
+        return {"shape": shape, **super().terms(), "dim": self.axis, "sizes": self.shard_sizes}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        x, out = plan.dense(self.x, self.axis), outputs[0]
+        slice_bytes = math.prod(x.shape[1:]) * x.itemsize
+        shards = Parts.adjacent([size * slice_bytes for size in self.shard_sizes])
+        if x.overlaps(out) and x.address != out.address + shards.offsets[self.group.rank]:
+            x = plan.clone(x)
+        job = Move(x, out, Parts.overlaid([x.nbytes] * self.group.world_size), shards)
+        launch_best(plan, self.algorithms, job, self.algorithm, out.nbytes)

@@ -1,18 +1,20 @@
 """All-reduce. With `n` bytes in `x`, a rank sends:
 
-- one-shot (packets): all of `x` to every peer, `2 n (W - 1)` with the tags, in one trip;
-- two-shot (direct, streamed): `2 n (W - 1) / W`. Each rank reduces a shard and hands it out;
-- two-shot by packets (relayed): twice that with the tags, in two trips and with no fence.
+- one-shot ("packets"): all of `x` to every peer, `2 n (W - 1)` with the tags, in one trip;
+- two-shot ("direct", "streamed"): `2 n (W - 1) / W`. Each rank reduces a shard and hands it out;
+- two-shot by packets ("relayed"): twice that with the tags, in two trips and with no fence.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import Output, dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
+from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.cost import Cost, packets_cost, two_shot_cost
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams, store_from_teams
 from symfuse.comms.routes import (
@@ -27,15 +29,16 @@ from symfuse.comms.routes import (
     targets_for,
 )
 from symfuse.comms.schedule import Parts, Route, Schedule, copy_tiling, stream_schedule
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.comms.shards import shard_sizes
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Out, Output, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.device.packets import exchange, exchange_and_reduce
 from symfuse.runtime.device.teams import to_all_teams
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, round_up
-from symfuse.runtime.startup.connect import Communicator
 
 
 @triton.jit
@@ -86,80 +89,107 @@ def _relayed_kernel(
     finish(link)
 
 
-def all_reduce_costs(
-    comm: Communicator, nbytes: int, direct: Route, on_heap: str
-) -> dict[str, Cost | str]:
-    """`on_heap` names the tensors of which `direct` needs one on the heap."""
-    world = comm.world_size
-    shard = round_up(ceil_div(nbytes, world), math.gcd(nbytes, 16))
-    half = shard * (world - 1)
-    return {
-        "packets": packets_cost(comm, nbytes, nbytes * (world - 1)),
-        "relayed": packets_cost(comm, shard, half, shots=2),
-        "direct": two_shot_cost(direct, half, half) if direct != Route() else off_heap(on_heap),
-        "streamed": two_shot_cost(Route(), half, half),
-    }
+class Reduction(NamedTuple):
+    x: Buffer
+    out: Buffer
+    op: str
+
+    @property
+    def width(self) -> int:
+        """The elements in the widest vector that divides the message."""
+        return math.gcd(16 // self.x.itemsize, self.x.numel())
+
+    def shards(self, world_size: int) -> Parts:
+        return Parts.adjacent(shard_sizes(self.x.numel() // self.width, world_size))
+
+    def shard_bytes(self, world_size: int) -> int:
+        return round_up(ceil_div(self.x.nbytes, world_size), math.gcd(self.x.nbytes, 16))
 
 
-def launch_all_reduce(
-    call: Call,
-    x: torch.Tensor,
-    out: torch.Tensor,
-    op: str,
-    algorithm: str,
-    agreed: dict[str, object],
-) -> None:
-    comm, width = call.comm, math.gcd(16 // x.itemsize, x.numel())
-    agreed = {**agreed, "algorithm": algorithm}
-    if algorithm == "packets":
-        whole = Parts.overlaid([x.numel() // width] * comm.world_size)
-        reduce_by_packets(call, x, out, whole, width, op, agreed)
-        return
+class OneShot(Algorithm[Reduction]):
+    name = "packets"
 
-    shards = Parts.adjacent(shard_sizes(x.numel() // width, comm.world_size))
-    if algorithm == "relayed":
+    def cost(self, plan: Planner, job: Reduction) -> Cost:
+        return packets_cost(plan.comm, job.x.nbytes, job.x.nbytes * (plan.comm.world_size - 1))
+
+    def launch(self, plan: Planner, job: Reduction) -> None:
+        whole = Parts.overlaid([job.x.numel() // job.width] * plan.comm.world_size)
+        reduce_by_packets(plan, job.x, job.out, whole, job.width, job.op)
+
+
+class Relayed(Algorithm[Reduction]):
+    name = "relayed"
+
+    def cost(self, plan: Planner, job: Reduction) -> Cost:
+        shard = job.shard_bytes(plan.comm.world_size)
+        return packets_cost(plan.comm, shard, shard * (plan.comm.world_size - 1), shots=2)
+
+    def launch(self, plan: Planner, job: Reduction) -> None:
+        shards = job.shards(plan.comm.world_size)
+        args, longest = (job.x, job.out, shards), shards.counts[0]
         launch_rounds(
-            *(call, _relayed_kernel, x, out, shards),
-            longest=shards.counts[0],
-            width=width,
-            shots=2,
-            agreed=agreed,
-            result=out,
-            OP=op,
+            plan, _relayed_kernel, args, longest, job.width, shots=2, result=job.out, OP=job.op
         )
-        return
-
-    route, schedule = Route(), stream_schedule(comm, shards.counts[0], width * x.itemsize)
-    if algorithm == "direct":
-        agreed |= {"x at": heap_offset(call, x), "out at": heap_offset(call, out)}
-        route = _direct_route(call, x, out)
-    call.launch(
-        _two_shot_kernel,
-        schedule.programs(comm.programs),
-        *(x, out, shards, schedule),
-        agreed=agreed,
-        results=[out],
-        OP=op,
-        ROUTE=route,
-        TILING=copy_tiling(width, x.itemsize),
-    )
 
 
-def _direct_route(call: Call, x: torch.Tensor, out: torch.Tensor) -> Route:
-    return Route(pull=heap_offset(call, x) is not None, push=heap_offset(call, out) is not None)
+class TwoShot(Algorithm[Reduction]):
+    name = "streamed"
+
+    def route(self, plan: Planner, job: Reduction) -> Route:
+        return Route()
+
+    def cost(self, plan: Planner, job: Reduction) -> Cost:
+        half = job.shard_bytes(plan.comm.world_size) * (plan.comm.world_size - 1)
+        return two_shot_cost(self.route(plan, job), half, half)
+
+    def launch(self, plan: Planner, job: Reduction) -> None:
+        shards, itemsize = job.shards(plan.comm.world_size), job.x.itemsize
+        schedule = stream_schedule(plan.comm, shards.counts[0], job.width * itemsize)
+        plan.launch(
+            _two_shot_kernel,
+            schedule.programs(plan.comm.programs),
+            *(job.x, job.out, shards, schedule),
+            results=[job.out],
+            OP=job.op,
+            ROUTE=self.route(plan, job),
+            TILING=copy_tiling(job.width, itemsize),
+        )
 
 
-def all_reduce(
-    x: torch.Tensor, ctx: Context, op: str, out: torch.Tensor | None, algorithm: str | None
-) -> torch.Tensor:
-    """The exact all-reduce. The public function also quantises, so it lives in `fused`."""
-    with start_call(ctx, "all_reduce") as call:
-        check_reduction(call, x, op)
-        x = dense(x)
-        result = Output("out", out, x.shape, x.dtype, x.device, reads=[x])
-        direct = _direct_route(call, x, result.buffer)
-        costs = all_reduce_costs(call.comm, x.nbytes, direct, "x or out")
-        algorithm = choose(call, algorithm, x.nbytes, costs)
-        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op}
-        launch_all_reduce(call, x, result.buffer, op, algorithm, agreed)
-        return result.deliver()
+class DirectTwoShot(TwoShot):
+    name = "direct"
+
+    def route(self, plan: Planner, job: Reduction) -> Route:
+        return Route(pull=plan.on_heap(job.x), push=plan.on_heap(job.out))
+
+    def unmet(self, plan: Planner, job: Reduction) -> str | None:
+        return needs_heap("x or out", self.route(plan, job) != Route())
+
+    def launch(self, plan: Planner, job: Reduction) -> None:
+        plan.share_places(x=job.x, out=job.out)
+        super().launch(plan, job)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduce(Request):
+    name = "all_reduce"
+    algorithms = (OneShot(), Relayed(), DirectTwoShot(), TwoShot())
+
+    x: Buffer
+    op: str = "sum"
+    out: Out = None
+    algorithm: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        check_reduction(self.x, self.op)
+
+    def outputs(self) -> list[Output]:
+        return [Output("out", self.out, self.x.shape, self.x.dtype, reads=[self.x])]
+
+    def terms(self) -> dict[str, object]:
+        return {"shape": self.x.shape, **super().terms()}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        job = Reduction(plan.dense(self.x), outputs[0], self.op)
+        launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)

@@ -2,35 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import (
-    Output,
-    check_dim,
-    check_sizes,
-    check_tensor,
-    coincide,
-    dense,
-    heap_offset,
-    overlap,
-    resized,
-    split_sizes,
-)
-from symfuse.comms.cost import Cost, choose
-from symfuse.comms.move import Move, launch_move, move_chunks, move_costs
-from symfuse.comms.schedule import Parts, Schedule, copy_tiling, staging_bytes
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.comms.algorithm import Algorithm, launch_best
+from symfuse.comms.cost import Cost
+from symfuse.comms.move import DirectMove, Move, PacketMove, StreamedMove, move_chunks
+from symfuse.comms.schedule import Parts, Schedule, staging_bytes
+from symfuse.comms.shards import check_dim, check_sizes, gathered_size, resized, split_sizes
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Out, Output, Request
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, with_fault
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
+from symfuse.runtime.launch.buffers import Buffer
 
 _SIZES = tl.constexpr(Fault.SIZES.value)
 
@@ -80,88 +70,115 @@ def _unequal_kernel(
     finish(link)
 
 
-def _launch_unequal(call: Call, move: Move, agreed: dict[str, object]) -> None:
-    """A rank knows only its own sizes, so the grid is the largest and the kernel finds the rest."""
-    comm, unit = call.comm, move.unit_bytes()
-    x, out, sends, receives = move.arguments(unit)
-    call.launch(
-        _unequal_kernel,
-        comm.programs,
-        *(x, out, sends, receives, staging_bytes(comm)),
-        agreed=agreed,
-        results=[move.out],
-        UNIT=unit,
-        TILING=copy_tiling(unit // x.dtype.itemsize, x.dtype.itemsize),
+class Exchange(NamedTuple):
+    move: Move
+    equal: bool
+    """Whether the caller gave no sizes. Otherwise a rank knows only its own."""
+
+    def apart(self, plan: Planner, in_place: bool) -> Move:
+        """The move, from a copy of `x` if `out` overlaps that in a way that cannot be served."""
+        x, out, *_ = move = self.move
+        clashes = x.overlaps(out) and not (in_place and x.coincides(out))
+        return move._replace(x=plan.clone(x)) if clashes else move
+
+
+class _EqualParts(Algorithm[Exchange]):
+    """In place, a chunk leaves before its replacement is copied in, unless peers push."""
+
+    def __init__(self, move: Algorithm[Move], *, in_place: bool) -> None:
+        self.name, self._move, self._in_place = move.name, move, in_place
+
+    def unmet(self, plan: Planner, job: Exchange) -> str | None:
+        unknown = "with sizes, a rank does not know its peers' layouts"
+        return self._move.unmet(plan, job.move) if job.equal else unknown
+
+    def cost(self, plan: Planner, job: Exchange) -> Cost:
+        return self._move.cost(plan, job.move)
+
+    def launch(self, plan: Planner, job: Exchange) -> None:
+        self._move.launch(plan, job.apart(plan, self._in_place))
+
+
+class _AnyParts(_EqualParts):
+    """With sizes, the grid is the largest, and the kernel finds the longest part."""
+
+    def unmet(self, plan: Planner, job: Exchange) -> str | None:
+        return None
+
+    def launch(self, plan: Planner, job: Exchange) -> None:
+        if job.equal:
+            return super().launch(plan, job)
+        move = job.apart(plan, in_place=False)
+        plan.launch(
+            _unequal_kernel,
+            plan.comm.programs,
+            *(*move.arguments(), staging_bytes(plan.comm)),
+            results=[move.out],
+            UNIT=move.unit_bytes,
+            TILING=move.tiling(),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllToAll(Request):
+    name = "all_to_all"
+    algorithms = (
+        _EqualParts(PacketMove(), in_place=True),
+        _EqualParts(DirectMove(), in_place=False),
+        _AnyParts(StreamedMove(), in_place=True),
     )
+    per_rank = ("send_sizes", "recv_sizes")  # Each pair of ranks compares its own two.
 
+    x: Buffer
+    dim: int = 0
+    send_sizes: Sequence[int] | None = None
+    recv_sizes: Sequence[int] | None = None
+    out: Out = None
+    algorithm: str | None = None
 
-def exchange_sizes(
-    ctx: Context, total: int, send_sizes: Sequence[int] | None, recv_sizes: Sequence[int] | None
-) -> tuple[Sequence[int], Sequence[int]]:
-    """The checked sizes. Without any, `total` goes in equal parts."""
-    world = ctx.world_size
-    if send_sizes is None and recv_sizes is None:
-        if total % world:
-            raise ValueError(
-                f"x has {total} along that dimension, which {world} ranks cannot share equally: "
-                "pass send_sizes and recv_sizes"
-            )
-        equal = (total // world,) * world
-        return equal, equal
-    if send_sizes is None or recv_sizes is None:
-        raise ValueError("send_sizes and recv_sizes go together: give both or neither")
-    send_sizes = split_sizes("send_sizes", send_sizes, total, world)
-    recv_sizes = check_sizes("recv_sizes", recv_sizes, world)
-    if send_sizes[ctx.rank] != recv_sizes[ctx.rank]:
-        raise ValueError(f"send_sizes[{ctx.rank}] and recv_sizes[{ctx.rank}] must be equal")
-    return send_sizes, recv_sizes
+    @property
+    def axis(self) -> int:
+        return check_dim(self.x, self.dim)
 
+    @property
+    def is_equal(self) -> bool:
+        return self.send_sizes is None and self.recv_sizes is None
 
-@repeatable
-@may_span
-def all_to_all(
-    x: torch.Tensor,
-    ctx: Context,
-    *,
-    dim: int = 0,
-    send_sizes: Sequence[int] | None = None,
-    recv_sizes: Sequence[int] | None = None,
-    out: torch.Tensor | None = None,
-    algorithm: str | None = None,
-) -> torch.Tensor:
-    """Split `x` along `dim`, send part `p` to rank `p`, and concatenate what arrives.
+    def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those that this rank sends, and those that it receives."""
+        rank, world, total = self.group.rank, self.group.world_size, self.x.shape[self.axis]
+        if self.is_equal:
+            if total % world:
+                raise ValueError(
+                    f"x has {total} along that dimension, which {world} ranks cannot share "
+                    "equally: pass send_sizes and recv_sizes"
+                )
+            return (total // world,) * world, (total // world,) * world
+        if self.send_sizes is None or self.recv_sizes is None:
+            raise ValueError("send_sizes and recv_sizes go together: give both or neither")
+        sends = split_sizes("send_sizes", self.send_sizes, total, self.group)
+        receives = check_sizes("recv_sizes", self.recv_sizes, world)
+        if sends[rank] != receives[rank]:
+            raise ValueError(f"send_sizes[{rank}] and recv_sizes[{rank}] must be equal")
+        return sends, receives
 
-    Parts are equal unless every rank gives both `send_sizes` and `recv_sizes`.
-    """
-    with start_call(ctx, "all_to_all") as call:
-        check_tensor("x", x, ctx.device)
-        dim = check_dim(x, dim)
-        equal = send_sizes is None and recv_sizes is None
-        send_sizes, recv_sizes = exchange_sizes(ctx, x.shape[dim], send_sizes, recv_sizes)
-        shape = resized(x.shape, dim, sum(recv_sizes))
-        result = Output("out", out, shape, x.dtype, x.device, dim=dim)
-        x, received = dense(x, dim), result.buffer
+    def check(self) -> None:
+        super().check()
+        self.sizes()
 
+    def outputs(self) -> list[Output]:
+        shape, axis = self.x.shape, self.axis
+        if self.recv_sizes is not None:
+            shape = resized(shape, axis, gathered_size(self.recv_sizes, 0, self.group))
+        return [Output("out", self.out, shape, self.x.dtype, dim=axis)]
+
+    def terms(self) -> dict[str, object]:
+        shape = self.x.shape if self.is_equal else resized(self.x.shape, self.axis, -1)
+        return {"shape": shape, **super().terms(), "dim": self.axis}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        x = plan.dense(self.x, self.axis)
         slice_bytes = math.prod(x.shape[1:]) * x.itemsize
-        sends = Parts.adjacent([size * slice_bytes for size in send_sizes])
-        receives = Parts.adjacent([size * slice_bytes for size in recv_sizes])
-        costs = move_costs(call.comm, max(sends.counts), heap_offset(call, received) is not None)
-        if not equal:
-            unknown = "with sizes, a rank does not know its peers' layouts"
-            costs = {"packets": unknown, "direct": unknown, "streamed": Cost(2, 2, x.nbytes)}
-        algorithm = choose(call, algorithm, x.nbytes, costs)
-
-        # In place, a chunk leaves before its replacement is copied in, unless peers push.
-        if overlap(x, received) and not (equal and coincide(x, received) and algorithm != "direct"):
-            x = x.clone()
-        move = Move(x, received, sends, receives)
-        agreed = {
-            "shape": shape if equal else resized(shape, dim, -1),
-            "dtype": x.dtype,
-            "dim": dim,
-        }
-        if equal:
-            launch_move(call, move, algorithm, agreed)
-        else:
-            _launch_unequal(call, move, agreed)
-        return result.deliver()
+        sends, receives = (Parts.adjacent([n * slice_bytes for n in side]) for side in self.sizes())
+        job = Exchange(Move(x, outputs[0], sends, receives), self.is_equal)
+        launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)

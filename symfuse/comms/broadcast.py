@@ -5,14 +5,17 @@
 """
 
 import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import Output, check_tensor, dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, two_shot_cost
-from symfuse.comms.move import Move, launch_move, words_of
+from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.barrier import meet
+from symfuse.comms.cost import Cost, packets_cost, two_shot_cost
+from symfuse.comms.move import Move, PacketMove, words_of
 from symfuse.comms.routes import (
     Chunk,
     collect,
@@ -34,13 +37,14 @@ from symfuse.comms.schedule import (
     stream_schedule,
     vector_width,
 )
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.comms.shards import shard_sizes
+from symfuse.runtime.calls.group import Group
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Out, Output, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -76,68 +80,93 @@ def _relay_kernel(
     finish(link)
 
 
-def _relay(
-    call: Call,
-    x: torch.Tensor,
-    out: torch.Tensor,
-    src: int,
-    algorithm: str,
-    agreed: dict[str, object],
-) -> None:
-    comm, direct = call.comm, algorithm == "direct"
-    unit = vector_width(1, Parts.overlaid([x.nbytes]))
-    counts = list(shard_sizes(x.nbytes // unit, comm.world_size - 1))
-    counts.insert(src, 0)
-    words = words_of(x, unit)
-    schedule = stream_schedule(comm, max(counts), unit)
-    call.launch(
-        _relay_kernel,
-        schedule.programs(comm.programs),
-        *(words, src, Parts.adjacent(counts), schedule),
-        agreed={**agreed, "algorithm": algorithm, "x at": heap_offset(call, x) if direct else None},
-        results=[out],
-        DIRECT=direct,
-        TILING=copy_tiling(unit // words.dtype.itemsize, words.dtype.itemsize),
-    )
+class Spread(NamedTuple):
+    """On the source `x` is sent and `out` is empty. Elsewhere both are what is overwritten."""
+
+    x: Buffer
+    out: Buffer
+    src: int
+
+    def as_move(self, group: Group) -> Move:
+        is_source, ranks = group.rank == self.src, range(group.world_size)
+        sends = Parts.overlaid([self.x.nbytes * (is_source and peer != self.src) for peer in ranks])
+        receives = Parts.overlaid([self.out.nbytes * (peer == self.src) for peer in ranks])
+        return Move(self.x, self.out, sends, receives)
 
 
-def check_source(src: int, world_size: int) -> int:
-    if not 0 <= (src := operator.index(src)) < world_size:
-        raise ValueError(f"src must be a rank from 0 to {world_size - 1}, got {src}")
-    return src
+class _FromSource(Algorithm[Spread]):
+    name = "packets"
+
+    def cost(self, plan: Planner, job: Spread) -> Cost:
+        return packets_cost(plan.comm, job.x.nbytes, job.x.nbytes * (plan.comm.world_size - 1))
+
+    def launch(self, plan: Planner, job: Spread) -> None:
+        PacketMove().launch(plan, job.as_move(plan.group))
 
 
-@repeatable
-@may_span
-def broadcast(
-    x: torch.Tensor, ctx: Context, *, src: int = 0, algorithm: str | None = None
-) -> torch.Tensor:
-    """Overwrite every rank's `x` with rank `src`'s, and return `x`."""
-    with start_call(ctx, "broadcast") as call:
-        world, is_source = ctx.world_size, ctx.rank == src
-        check_tensor("x", x, ctx.device)
-        src = check_source(src, world)
-        if is_source:
-            data = dense(x)
-            out = data.new_empty(0)  # The source keeps its x, even after a fault.
-        else:
-            result = Output("x", x, x.shape, x.dtype, x.device)
-            data = out = result.buffer
+class _Relay(Algorithm[Spread]):
+    name, direct = "streamed", False
 
-        nbytes = data.nbytes
-        costs: dict[str, Cost | str] = {
-            "packets": packets_cost(call.comm, nbytes, nbytes * (world - 1)),
-            "direct": two_shot_cost(Route(pull=True, push=True), 0, nbytes)
-            if heap_offset(call, data) is not None
-            else off_heap("x"),
-            "streamed": two_shot_cost(Route(), 0, nbytes),
-        }
-        algorithm = choose(call, algorithm, nbytes, costs)
-        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "src": src}
-        if algorithm == "packets" or world == 1:
-            sends = Parts.overlaid([nbytes * (is_source and peer != src) for peer in range(world)])
-            receives = Parts.overlaid([out.nbytes * (peer == src) for peer in range(world)])
-            launch_move(call, Move(data, out, sends, receives), algorithm, agreed)
-        else:
-            _relay(call, data, out, src, algorithm, agreed)
-        return x if is_source else result.deliver()
+    def cost(self, plan: Planner, job: Spread) -> Cost:
+        return two_shot_cost(Route(self.direct, self.direct), 0, job.x.nbytes)
+
+    def launch(self, plan: Planner, job: Spread) -> None:
+        if plan.comm.world_size == 1:
+            return meet(plan)
+        unit = vector_width(1, Parts.overlaid([job.x.nbytes]))
+        counts = list(shard_sizes(job.x.nbytes // unit, plan.comm.world_size - 1))
+        counts.insert(job.src, 0)
+        words, schedule = words_of(job.x, unit), stream_schedule(plan.comm, max(counts), unit)
+        plan.launch(
+            _relay_kernel,
+            schedule.programs(plan.comm.programs),
+            *(words, job.src, Parts.adjacent(counts), schedule),
+            results=[job.out],
+            DIRECT=self.direct,
+            TILING=copy_tiling(unit // words.itemsize, words.itemsize),
+        )
+
+
+class _DirectRelay(_Relay):
+    name, direct = "direct", True
+
+    def unmet(self, plan: Planner, job: Spread) -> str | None:
+        return needs_heap("x", plan.on_heap(job.x))
+
+    def launch(self, plan: Planner, job: Spread) -> None:
+        plan.share_places(x=job.x)
+        super().launch(plan, job)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Broadcast(Request):
+    name = "broadcast"
+    algorithms = (_FromSource(), _DirectRelay(), _Relay())
+
+    x: Buffer
+    src: int = 0
+    out: Out = None
+    """The caller's `x` again, which only the source reads."""
+    algorithm: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        world_size = self.group.world_size
+        if not 0 <= operator.index(self.src) < world_size:
+            raise ValueError(f"src must be a rank from 0 to {world_size - 1}, got {self.src}")
+
+    def outputs(self) -> list[Output]:
+        if self.group.rank == self.src:  # The source keeps its x, even after a fault.
+            return [Output("x", None, (0,), self.x.dtype)]
+        return [Output("x", self.out, self.x.shape, self.x.dtype)]
+
+    def terms(self) -> dict[str, object]:
+        return {"shape": self.x.shape, **super().terms()}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        out, src = outputs[0], operator.index(self.src)
+        job = Spread(plan.dense(self.x) if self.group.rank == src else out, out, src)
+        launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        return self.x if self.group.rank == self.src else by.put("x", self.out, outputs[0])

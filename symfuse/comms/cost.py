@@ -1,14 +1,12 @@
-"""The cost model that picks an algorithm. It sees only agreed values, so all ranks pick alike."""
+"""The cost model: from what an algorithm spends to an estimate of its time."""
 
 import math
 from typing import NamedTuple
 
 from symfuse.comms.rounds import round_bytes
 from symfuse.comms.schedule import Route
-from symfuse.runtime.call import Call
 from symfuse.runtime.sizes import ceil_div
-from symfuse.runtime.startup import tuning
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.startup.communicator import Communicator
 
 # Fitted to 2, 4 and 8 ranks on one H100. These four grow with the ranks that share the GPU.
 _LAUNCH_US = 0.5
@@ -59,13 +57,18 @@ def packets_cost(comm: Communicator, longest_bytes: int, sent_bytes: float, shot
     return Cost(trips, 0, tagged, trips, tagged, launches=rounds)
 
 
-def staged_cost(sent_bytes: float) -> Cost:
+def _staged_cost(sent_bytes: float) -> Cost:
     return Cost(1, 1, sent_bytes, 1, sent_bytes)
 
 
 def scatter_cost(route: Route, scattered_bytes: float) -> Cost:
     """Pulling takes an entry barrier, a round trip and an exit barrier."""
-    return Cost(4, 2, scattered_bytes) if route.pull else staged_cost(scattered_bytes)
+    return Cost(4, 2, scattered_bytes) if route.pull else _staged_cost(scattered_bytes)
+
+
+def gather_cost(route: Route, gathered_bytes: float) -> Cost:
+    """Pushing takes an entry and an exit barrier."""
+    return Cost(2, 2, gathered_bytes) if route.push else _staged_cost(gathered_bytes)
 
 
 def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -> Cost:
@@ -73,26 +76,3 @@ def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -
     staged = scattered_bytes * (not route.pull) + gathered_bytes * (not route.push)
     copies = 2 - route.pull - route.push
     return Cost(2 + 2 * route.pull, 2, scattered_bytes + gathered_bytes, copies, staged)
-
-
-def off_heap(name: str) -> str:
-    """Why the direct algorithm cannot serve."""
-    return f"{name} must be a heap tensor, contiguous and 16-byte aligned"
-
-
-def choose(call: Call, forced: str | None, nbytes: int, costs: dict[str, Cost | str]) -> str:
-    """The forced, tuned or cheapest algorithm. A string in `costs` says why one cannot serve."""
-    comm = call.comm
-    able = {name: cost for name, cost in costs.items() if isinstance(cost, Cost)}
-    if forced is not None:
-        if forced not in able:
-            reason = costs.get(forced, f"it has {', '.join(map(repr, costs))}")
-            raise ValueError(f"{call.operation} cannot use algorithm={forced!r}: {reason}")
-        choice = forced
-    else:
-        key = f"{call.operation}/{'heap' if 'direct' in able else 'ordinary'}"
-        choice = tuning.lookup(comm.choices, key, nbytes) or ""
-        if choice not in able:
-            choice = min(able, key=lambda name: able[name].microseconds(comm))
-    call.record(choice, nbytes)
-    return choice

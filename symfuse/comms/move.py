@@ -3,14 +3,14 @@
 All-gather, all-to-all and broadcast differ only in their parts. Each byte crosses one link once.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import heap_offset
-from symfuse.comms.cost import Cost, off_heap, packets_cost, staged_cost
+from symfuse.comms.algorithm import Algorithm, needs_heap
+from symfuse.comms.cost import Cost, gather_cost, packets_cost
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams, store_from_teams
 from symfuse.comms.routes import (
     Chunk,
@@ -23,15 +23,22 @@ from symfuse.comms.routes import (
     stride,
     target_on,
 )
-from symfuse.comms.schedule import Parts, Schedule, copy_tiling, stream_schedule, vector_width
-from symfuse.runtime.call import Call
+from symfuse.comms.schedule import (
+    Parts,
+    Route,
+    Schedule,
+    Tiling,
+    copy_tiling,
+    stream_schedule,
+    vector_width,
+)
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.launch.parameters import Pointer
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -98,70 +105,82 @@ def _move_packets_kernel(
     finish(link)
 
 
-def words_of(tensor: torch.Tensor, unit_bytes: int) -> Pointer:
-    """A tensor of any dtype as kernels move it: in whole words where the units allow."""
-    return Pointer(tensor.data_ptr(), torch.int32 if unit_bytes >= 4 else torch.uint8)
+def words_of(buffer: Buffer, unit_bytes: int) -> Buffer:
+    """A buffer of any dtype as kernels move it: in whole words where the units allow."""
+    return buffer.retyped(torch.int32 if unit_bytes >= 4 else torch.uint8)
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
-    """Dense tensors and their parts, in bytes."""
+class Move(NamedTuple):
+    """Dense buffers and their parts, in bytes.
 
-    x: torch.Tensor
-    out: torch.Tensor
+    The algorithms below need its unit and its longest part to be the same on all ranks.
+    """
+
+    x: Buffer
+    out: Buffer
     sends: Parts
     receives: Parts
 
+    @property
     def unit_bytes(self) -> int:
         return vector_width(1, self.sends, self.receives)
 
-    def arguments(self, unit_bytes: int) -> tuple[Pointer, Pointer, Parts, Parts]:
-        return (
-            words_of(self.x, unit_bytes),
-            words_of(self.out, unit_bytes),
-            self.sends.divided(unit_bytes),
-            self.receives.divided(unit_bytes),
+    @property
+    def longest_bytes(self) -> int:
+        return max(self.sends.counts + self.receives.counts)
+
+    @property
+    def sent_bytes(self) -> int:
+        return self.longest_bytes * (len(self.sends.counts) - 1)
+
+    def arguments(self) -> tuple[Buffer, Buffer, Parts, Parts]:
+        """For a kernel, which counts in units."""
+        unit = self.unit_bytes
+        x, out = words_of(self.x, unit), words_of(self.out, unit)
+        return x, out, self.sends.divided(unit), self.receives.divided(unit)
+
+    def tiling(self) -> Tiling:
+        itemsize = words_of(self.x, self.unit_bytes).itemsize
+        return copy_tiling(self.unit_bytes // itemsize, itemsize)
+
+
+class PacketMove(Algorithm[Move]):
+    name = "packets"
+
+    def cost(self, plan: Planner, job: Move) -> Cost:
+        return packets_cost(plan.comm, job.longest_bytes, job.sent_bytes)
+
+    def launch(self, plan: Planner, job: Move) -> None:
+        longest, width = job.longest_bytes // job.unit_bytes, job.tiling().width
+        launch_rounds(plan, _move_packets_kernel, job.arguments(), longest, width, result=job.out)
+
+
+class StreamedMove(Algorithm[Move]):
+    name, push = "streamed", False
+
+    def cost(self, plan: Planner, job: Move) -> Cost:
+        return gather_cost(Route(push=self.push), job.sent_bytes)
+
+    def launch(self, plan: Planner, job: Move) -> None:
+        schedule = stream_schedule(plan.comm, job.longest_bytes // job.unit_bytes, job.unit_bytes)
+        plan.launch(
+            _move_kernel,
+            schedule.programs(plan.comm.programs),
+            *(*job.arguments(), schedule),
+            results=[job.out],
+            PUSH=self.push,
+            TILING=job.tiling(),
         )
 
 
-def move_costs(comm: Communicator, longest: int, on_heap: bool) -> dict[str, Cost | str]:
-    """For parts of up to `longest` bytes. `on_heap` is about the tensor that receives them."""
-    sent = longest * (comm.world_size - 1)
-    return {
-        "packets": packets_cost(comm, longest, sent),
-        "direct": Cost(2, 2, sent) if on_heap else off_heap("out"),
-        "streamed": staged_cost(sent),
-    }
+class DirectMove(StreamedMove):
+    """Each sender's part must lie at the same place in every rank's `out`."""
 
+    name, push = "direct", True
 
-def launch_move(call: Call, move: Move, algorithm: str, agreed: dict[str, object]) -> None:
-    """Queue a move whose unit and longest part are the same on all ranks.
+    def unmet(self, plan: Planner, job: Move) -> str | None:
+        return needs_heap("out", plan.on_heap(job.out))
 
-    The direct route also needs each sender's part to lie at the same place in every rank's `out`.
-    """
-    comm, unit = call.comm, move.unit_bytes()
-    x, out, sends, receives = move.arguments(unit)
-    longest, itemsize = max(sends.counts + receives.counts), x.dtype.itemsize
-    agreed = {**agreed, "algorithm": algorithm}
-    if algorithm == "packets":
-        launch_rounds(
-            *(call, _move_packets_kernel, x, out, sends, receives),
-            longest=longest,
-            width=unit // itemsize,
-            agreed=agreed,
-            result=move.out,
-        )
-        return
-
-    schedule = stream_schedule(comm, longest, unit)
-    if algorithm == "direct":
-        agreed["out at"] = heap_offset(call, move.out)
-    call.launch(
-        _move_kernel,
-        schedule.programs(comm.programs),
-        *(x, out, sends, receives, schedule),
-        agreed=agreed,
-        results=[move.out],
-        PUSH=algorithm == "direct",
-        TILING=copy_tiling(unit // itemsize, itemsize),
-    )
+    def launch(self, plan: Planner, job: Move) -> None:
+        plan.share_places(out=job.out)
+        super().launch(plan, job)

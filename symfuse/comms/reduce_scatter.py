@@ -2,21 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import (
-    Output,
-    check_dim,
-    dense,
-    heap_offset,
-    resized,
-    shard_sizes,
-    split_sizes,
-)
-from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, scatter_cost
+from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.cost import Cost, packets_cost, scatter_cost
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import Chunk, first_start, offset_of, scatter, sources_for, stride
 from symfuse.comms.schedule import (
@@ -27,14 +21,13 @@ from symfuse.comms.schedule import (
     stream_schedule,
     vector_width,
 )
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.comms.shards import check_dim, own_size, resized, split_sizes
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Out, Output, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -62,82 +55,110 @@ def _reduce_scatter_kernel(
     finish(link)
 
 
-def scatter_costs(comm: Communicator, longest: int, on_heap: bool) -> dict[str, Cost | str]:
-    """For shards of up to `longest` bytes. `on_heap` is about the tensor that holds them."""
-    sent = longest * (comm.world_size - 1)
-    return {
-        "packets": packets_cost(comm, longest, sent),
-        "direct": scatter_cost(Route(pull=True), sent) if on_heap else off_heap("x"),
-        "streamed": scatter_cost(Route(), sent),
-    }
+class Scatter(NamedTuple):
+    """Each rank's `out` gets the reduction of its shard of `x`. `shards` are in elements."""
+
+    x: Buffer
+    out: Buffer
+    shards: Parts
+    op: str
+
+    @property
+    def width(self) -> int:
+        return vector_width(self.x.itemsize, self.shards)
+
+    @property
+    def longest_bytes(self) -> int:
+        return max(self.shards.counts) * self.x.itemsize
 
 
-def launch_scatter(
-    call: Call,
-    x: torch.Tensor,
-    out: torch.Tensor,
-    shards: Parts,
-    op: str,
-    algorithm: str,
-    agreed: dict[str, object],
-) -> None:
-    """Queue the reduction of dense `x`, whose `shards` are in elements, into each rank's `out`."""
-    comm, agreed = call.comm, {**agreed, "algorithm": algorithm}
-    width = vector_width(x.itemsize, shards)
-    shards = shards.divided(width)
-    if algorithm == "packets":
-        reduce_by_packets(call, x, out, shards, width, op, agreed)
-    else:
-        pull = algorithm == "direct"
-        schedule = stream_schedule(comm, max(shards.counts), width * x.itemsize)
-        call.launch(
+class PacketScatter(Algorithm[Scatter]):
+    name = "packets"
+
+    def cost(self, plan: Planner, job: Scatter) -> Cost:
+        longest = job.longest_bytes
+        return packets_cost(plan.comm, longest, longest * (plan.comm.world_size - 1))
+
+    def launch(self, plan: Planner, job: Scatter) -> None:
+        reduce_by_packets(plan, job.x, job.out, job.shards.divided(job.width), job.width, job.op)
+
+
+class StreamedScatter(Algorithm[Scatter]):
+    name, pull = "streamed", False
+
+    def cost(self, plan: Planner, job: Scatter) -> Cost:
+        return scatter_cost(Route(self.pull), job.longest_bytes * (plan.comm.world_size - 1))
+
+    def launch(self, plan: Planner, job: Scatter) -> None:
+        shards = job.shards.divided(job.width)
+        schedule = stream_schedule(plan.comm, max(shards.counts), job.width * job.x.itemsize)
+        plan.launch(
             _reduce_scatter_kernel,
-            schedule.programs(comm.programs),
-            *(x, out, shards, schedule),
-            agreed={**agreed, "x at": heap_offset(call, x) if pull else None},
-            results=[out],
-            OP=op,
-            PULL=pull,
-            TILING=copy_tiling(width, x.itemsize),
+            schedule.programs(plan.comm.programs),
+            *(job.x, job.out, shards, schedule),
+            results=[job.out],
+            OP=job.op,
+            PULL=self.pull,
+            TILING=copy_tiling(job.width, job.x.itemsize),
         )
 
 
-@repeatable
-@may_span
-def reduce_scatter(
-    x: torch.Tensor,
-    ctx: Context,
-    *,
-    op: str = "sum",
-    dim: int = 0,
-    sizes: Sequence[int] | None = None,
-    out: torch.Tensor | None = None,
-    algorithm: str | None = None,
-) -> torch.Tensor:
-    """Reduce `x` over the ranks, and return this rank's shard along `dim`.
+class DirectScatter(StreamedScatter):
+    name, pull = "direct", True
 
-    Shards follow `shard_range` unless `sizes` gives one size per rank.
-    """
-    with start_call(ctx, "reduce_scatter") as call:
-        world = ctx.world_size
-        check_reduction(call, x, op)
-        dim = check_dim(x, dim)
-        total = x.shape[dim]
-        sizes = shard_sizes(total, world) if sizes is None else sizes
-        sizes = split_sizes("sizes", sizes, total, world)
-        agreed = {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "dim": dim, "sizes": sizes}
-        shape = resized(x.shape, dim, sizes[ctx.rank])
+    def unmet(self, plan: Planner, job: Scatter) -> str | None:
+        return needs_heap("x", plan.on_heap(job.x))
 
-        x = dense(x, dim)
-        shards = Parts.adjacent([size * math.prod(x.shape[1:]) for size in sizes])
-        own_shard = x.data_ptr() + shards.offsets[ctx.rank] * x.itemsize
-        in_place = isinstance(out, torch.Tensor) and out.data_ptr() == own_shard
-        result = Output(
-            "out", out, shape, x.dtype, x.device, dim=dim, reads=[] if in_place else [x]
-        )
+    def launch(self, plan: Planner, job: Scatter) -> None:
+        plan.share_places(x=job.x)
+        super().launch(plan, job)
 
-        on_heap = heap_offset(call, x) is not None
-        costs = scatter_costs(call.comm, max(shards.counts) * x.itemsize, on_heap)
-        algorithm = choose(call, algorithm, x.nbytes, costs)
-        launch_scatter(call, x, result.buffer, shards, op, algorithm, agreed)
-        return result.deliver()
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceScatter(Request):
+    name = "reduce_scatter"
+    algorithms = (PacketScatter(), DirectScatter(), StreamedScatter())
+
+    x: Buffer
+    op: str = "sum"
+    dim: int = 0
+    sizes: Sequence[int] | None = None
+    out: Out = None
+    algorithm: str | None = None
+
+    @property
+    def axis(self) -> int:
+        return check_dim(self.x, self.dim)
+
+    @cached_property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return split_sizes("sizes", self.sizes, self.x.shape[self.axis], self.group)
+
+    def check(self) -> None:
+        super().check()
+        check_reduction(self.x, self.op)
+        split_sizes("sizes", self.sizes, self.x.shape[self.axis], self.group)
+
+    def outputs(self) -> list[Output]:
+        x, axis = self.x, self.axis
+        shape = resized(x.shape, axis, own_size(self.sizes, x.shape[axis], self.group))
+        reads = [] if self.out is None or self._is_in_place(self.out) else [x.to_front(axis)]
+        return [Output("out", self.out, shape, x.dtype, reads, axis)]
+
+    def _is_in_place(self, out: Buffer) -> bool:
+        before = sum(self.shard_sizes[: self.group.rank])
+        return out.address == self.x.to_front(self.axis)[before:].address
+
+    def terms(self) -> dict[str, object]:
+        return {
+            "shape": self.x.shape,
+            **super().terms(),
+            "dim": self.axis,
+            "sizes": self.shard_sizes,
+        }
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        x = plan.dense(self.x, self.axis)
+        shards = Parts.adjacent([size * math.prod(x.shape[1:]) for size in self.shard_sizes])
+        job = Scatter(x, outputs[0], shards, self.op)
+        launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)

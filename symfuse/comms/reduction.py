@@ -4,16 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import check_tensor
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams
 from symfuse.comms.routes import Chunk, count_of
 from symfuse.comms.schedule import Parts
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
+from symfuse.runtime.launch.buffers import Buffer
 
 _OPS = ("sum", "avg", "min", "max")
 DTYPES = (
@@ -22,9 +23,9 @@ DTYPES = (
 )
 
 
-def check_reduction(call: Call, x: torch.Tensor, op: str) -> None:
-    check_tensor("x", x, call.comm.device, dtypes=DTYPES)
-    if op not in _OPS:
+def check_reduction(x: Buffer, op: str) -> None:
+    check_tensor("x", x, None, dtypes=DTYPES)
+    if not (isinstance(op, str) and op in _OPS):
         raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, got {op!r}")
 
 
@@ -68,20 +69,8 @@ def _reduce_packets_kernel(
 
 
 def reduce_by_packets(
-    call: Call,
-    x: torch.Tensor,
-    out: torch.Tensor,
-    parts: Parts,
-    width: int,
-    op: str,
-    agreed: dict[str, object],
+    plan: Planner, x: Buffer, out: Buffer, parts: Parts, width: int, op: str
 ) -> None:
     """Rank `r` gets the reduction of part `r`."""
-    launch_rounds(
-        *(call, _reduce_packets_kernel, x, out, parts),
-        longest=max(parts.counts),
-        width=width,
-        agreed=agreed,
-        result=out,
-        OP=op,
-    )
+    args, longest = (x, out, parts), max(parts.counts)
+    launch_rounds(plan, _reduce_packets_kernel, args, longest, width, result=out, OP=op)

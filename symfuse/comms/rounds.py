@@ -6,20 +6,20 @@ third more registers, so a longer one takes several launches.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from symfuse.comms.routes import Chunk, count_of, offset_of
 from symfuse.comms.schedule import Parts, Tiling, balanced
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.prefetch import prefetch_blocks
 from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import load_steps, store_steps, team_ranks
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import next_power_of_2
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.startup.communicator import Communicator
 
 PACKET_THREADS = 512  # A thread's packets take their turns, so each thread should have few.
 
@@ -57,36 +57,35 @@ def round_bytes(comm: Communicator, shots: int, unit_bytes: int) -> int:
 
 
 def launch_rounds(
-    call: Call,
+    plan: Planner,
     kernel: Any,
-    *args: Any,
+    args: tuple[Any, ...],
     longest: int,
     width: int,
+    *,
     shots: int = 1,
-    agreed: dict[str, object],
-    result: torch.Tensor,
+    result: Buffer,
     **constants: Any,
 ) -> None:
     """Queue `kernel(frame, *args, round, TILING)` until parts of `longest` units have gone.
 
     A unit is `width` elements of the first argument.
     """
-    programs, itemsize = packet_programs(call.comm), args[0].dtype.itemsize
+    programs, itemsize = packet_programs(plan.comm), args[0].dtype.itemsize
     unit = width * itemsize
-    shapes = _shapes(call.comm, shots, unit)
+    shapes = _shapes(plan.comm, shots, unit)
     shape = next((s for s in shapes if longest * unit <= programs * s.tile_bytes), shapes[-1])
     least, most = min(shape.step_bytes, 1 << 10) // unit, shape.tile_bytes // unit
     schedule = balanced(longest, programs, least=least, most=most, step=256 // unit)
     programs = schedule.programs(programs)
     firsts = range(0, schedule.longest, programs * schedule.chunk)
     for first in firsts:
-        call.launch(
+        plan.launch(
             kernel,
             programs,
             *(*args, Round(first, schedule.chunk)),
-            agreed=agreed,
             # A fault is sticky, so the last launch alone need fill the result with NaN.
-            results=[result if first == firsts[-1] else result.new_empty(0)],
+            results=[result if first == firsts[-1] else plan.empty((0,), result.dtype)],
             threads=shape.threads,
             TILING=Tiling(width, shape.tile_bytes // itemsize),
             **constants,

@@ -22,6 +22,9 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2
 FULL_GRID = 104
 """Programs that keep most of a large GPU busy."""
 
+BLOCK = 128
+"""The side of a block of fp8 weights that share a scale."""
+
 _BAND = tl.constexpr(8)
 
 
@@ -33,6 +36,12 @@ class Storage(Constant):
     """Elements in a row: the depth of the product."""
     format: Format | None = None
     rows_per_scale: int = 1
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Earlier pickles of `Experts` call the format "form"."""
+        self.__dict__.update(
+            {"format" if name == "form" else name: it for name, it in state.items()}
+        )
 
     @cached_property
     def packed(self) -> int:

@@ -1,17 +1,15 @@
 """Row kernels that meet no peer, and so may have a program for every tile."""
 
-from collections.abc import Hashable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from symfuse.fused.rows import Rows
 from symfuse.fused.tiles import Tile
-from symfuse.runtime.arch import Arch
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
 
 
@@ -26,19 +24,9 @@ def begin_tile(count: tl.tensor, ROWS: tl.constexpr, ARCH: tl.constexpr) -> tupl
 
 
 def launch_tiles(
-    kernel: Any,
-    x: torch.Tensor,
-    rows: Rows,
-    args: tuple[Any, ...],
-    arch: Arch,
-    threads: int = kernels.THREADS,
-    **constants: Hashable,
+    plan: Planner, kernel: Any, x: Buffer, rows: Rows, *args: object, **constants: Any
 ) -> None:
     """Queue `kernel(x, count, *args, ROWS, ARCH, **constants)` over the rows of dense `x`."""
     if count := x.numel() // rows.width:
         programs = ceil_div(count, rows.per_tile)
-        constants |= {"ROWS": rows, "ARCH": arch}
-        args = (x, count, *args)
-        kernels.launch(
-            kernel, programs, args, constants, device=x.device, arch=arch, threads=threads
-        )
+        plan.launch_local(kernel, programs, x, count, *args, **constants, ROWS=rows, ARCH=plan.arch)

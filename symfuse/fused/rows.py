@@ -1,6 +1,5 @@
 """Row kernels' shapes. A program holds whole rows in registers, a tile of them at a time."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -8,11 +7,12 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from symfuse.comms.arguments import check_tensor
 from symfuse.comms.schedule import Schedule, Tiling, balanced, copy_tiling
 from symfuse.fused.quant.formats import Format
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.constant import Constant
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 MAX_HIDDEN = 32768
@@ -55,14 +55,12 @@ class Matrix(NamedTuple):
     rows: Rows
 
 
-def check_rows(name: str, x: torch.Tensor, device: torch.device | None) -> tuple[int, int]:
-    """The number of rows in `x`, and their length."""
-    check_tensor(name, x, device, dtypes=FLOATS)
+def check_rows(name: str, x: Buffer) -> None:
+    check_tensor(name, x, None, dtypes=FLOATS)
     if x.dim() == 0 or not 1 <= x.shape[-1] <= MAX_HIDDEN:
         raise ValueError(
             f"{name}'s last dimension must be from 1 to {MAX_HIDDEN}, got shape {list(x.shape)}"
         )
-    return math.prod(x.shape[:-1]), x.shape[-1]
 
 
 @cache
@@ -82,7 +80,7 @@ def planes_of(rows: Rows, fmt: Format | None) -> tuple[Rows, ...]:
     if rows.width % packed:
         raise ValueError(f"fp4 packs two values to a byte, so a row of {rows.width} does not fit")
     values = replace(rows, width=rows.width // packed, block=rows.block // packed, itemsize=1)
-    if fmt.scaling == "static":
+    if fmt.is_static:
         return (values,)
     span = fmt.elements_per_scale
     width, block = (ceil_div(rows.width, span), rows.block // span) if span else (1, 1)
@@ -90,19 +88,18 @@ def planes_of(rows: Rows, fmt: Format | None) -> tuple[Rows, ...]:
     return values, replace(rows, width=width, block=block, itemsize=itemsize, layout=fmt.layout)
 
 
-class RowPlan(NamedTuple):
+class RowGrid(NamedTuple):
     schedule: Schedule
     programs: int
     channels: int
 
 
-def plan_rows(call: Call, longest: int, rows: Rows, staged_bytes: int) -> RowPlan:
-    """Divide shards of up to `longest` rows, each of which takes `staged_bytes` of a mailbox."""
-    channels = call.channels_for(staged_bytes)
-    programs = call.comm.programs // channels
-    room = call.comm.slot_bytes
-    room = min(room, _ROUND_BYTES) if call.comm.world_size <= 4 else room
+def divide_rows(plan: Planner, longest: int, rows: Rows, staged_bytes: int) -> RowGrid:
+    """For shards of up to `longest` rows, each of which takes `staged_bytes` of a staging buffer."""
+    channels = plan.channels_for(staged_bytes)
+    programs, room = plan.comm.programs // channels, plan.comm.slot_bytes
+    room = min(room, _ROUND_BYTES) if plan.comm.world_size <= 4 else room
     most = max(room // staged_bytes, 1) if staged_bytes else rows.per_tile
     step = rows.per_tile if most >= rows.per_tile else 1
     schedule = balanced(longest, programs, least=1, most=most // step * step, step=step)
-    return RowPlan(schedule, schedule.programs(programs), channels)
+    return RowGrid(schedule, schedule.programs(programs), channels)

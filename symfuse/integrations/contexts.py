@@ -7,8 +7,9 @@ import weakref
 import torch
 import torch.distributed as dist
 
+from symfuse.api.context import Context
 from symfuse.comms.reduction import DTYPES
-from symfuse.runtime.context import Context
+from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.device.layout import MAX_RANKS
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.launch.streams import StreamOrder
@@ -48,20 +49,20 @@ def open_context(group: dist.ProcessGroup, device: torch.device, timeout: float)
     except UnsupportedDeviceError as error:
         _logger.warning("symfuse leaves this group to its usual backend: %s", error)
         return None
-    if type(ctx) is not Context:  # Its GPUs lack peer access, so there would be nothing to gain.
+    executor = ctx._executor
+    if not isinstance(executor, NodeExecutor):  # Its GPUs lack peer access: nothing to gain.
         ctx.close()
         _logger.warning("symfuse leaves this group to its usual backend: it cannot share memory")
         return None
     # Each group may fill the GPU with waiting programs. On different streams, two groups could
     # then starve each other, so all of them keep one order.
-    calls = ctx._open_calls()
-    calls.streams = _orders.setdefault(ctx.device, calls.streams)
+    executor.streams = _orders.setdefault(ctx.device, executor.streams)
     return ctx
 
 
 def close_context(ctx: Context) -> None:
     """Like `ctx.close`, but it soon stops waiting: a peer need not destroy its group at all."""
-    calls = ctx._calls
+    status = ctx._executor.comm.status if ctx._executor.is_open() else None
     ctx._close(quietly=True)
-    if calls and not calls.reported:
-        calls.raise_if_failed()
+    if status and not status.reported:
+        status.raise_if_failed()

@@ -5,8 +5,8 @@ import logging
 import torch
 import torch.distributed as dist
 
+from symfuse.api.context import Context
 from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, open_context
-from symfuse.runtime.context import Context
 from symfuse.runtime.version import __version__
 
 _TIMEOUT = 600.0  # Seconds, as for NCCL. A peer may be loading weights or compiling.

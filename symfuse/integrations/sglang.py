@@ -13,15 +13,12 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from symfuse.comms.all_gather import all_gather
-from symfuse.comms.all_to_all import all_to_all
-from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.norm.all_reduce import all_reduce_rmsnorm
-from symfuse.fused.quant.all_reduce import all_reduce
+from symfuse.api.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from symfuse.api.context import Context
+from symfuse.api.norms import all_reduce_rmsnorm
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
 from symfuse.integrations.contexts import close_context
 from symfuse.integrations.serving import can_move, can_reduce, context_for_server
-from symfuse.runtime.context import Context
 
 Original = Callable[..., Any]
 

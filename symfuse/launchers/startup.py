@@ -6,13 +6,15 @@ import os
 import socket
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from symfuse.api.context import Context
 from symfuse.launchers.discovery import Placement, discover, launched
 from symfuse.launchers.rendezvous import excuse, meeting, roll_call
-from symfuse.runtime.context import Context
 from symfuse.runtime.errors import UnsupportedDeviceError
 
 
@@ -28,7 +30,8 @@ def init(
     Unless `device` names the CPU or one GPU, local rank r takes GPU r modulo the number of visible
     GPUs, or the CPU if there is none. The GPU becomes the current device.
 
-    If there is no default process group, this makes one, and closing the context destroys it.
+    If there is no default process group, this makes one. It is destroyed when the last context
+    that `init` returned on it closes.
     The other arguments are `Context`'s; `timeout` also bounds the wait for the other ranks.
     """
     if not 0 < timeout < math.inf:
@@ -38,14 +41,46 @@ def init(
     spawned = dist.is_initialized() and not launched()
     device = select_device(device, dist.get_rank() if spawned else placement.local_rank)
     with contextlib.ExitStack() as cleanup:
-        store = None
-        if not dist.is_initialized():
-            store = cleanup.enter_context(_default_group(placement, device, timeout))
+        store = cleanup.enter_context(_using_default_group(placement, device, timeout))
         ctx = Context(heap_size=heap_size, device=device, timeout=timeout, programs=programs)
         if store is not None:
             cleanup.callback(_excuse_the_dead, store, weakref.ref(ctx))
         ctx._on_close.enter_context(cleanup.pop_all())
     return ctx
+
+
+@dataclass
+class _Shared:
+    """A default group that `init` made."""
+
+    store: dist.Store
+    end: contextlib.ExitStack
+    users: int = 0
+
+
+_shared: "weakref.WeakKeyDictionary[Any, _Shared]" = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _using_default_group(
+    placement: Placement, device: torch.device, timeout: float
+) -> Iterator[dist.Store | None]:
+    """Its store, unless the group is the program's own."""
+    if not dist.is_initialized():
+        end = contextlib.ExitStack()
+        store = end.enter_context(_default_group(placement, device, timeout))
+        _shared[dist.group.WORLD] = _Shared(store, end)
+    if (shared := _shared.get(dist.group.WORLD)) is None:
+        yield None
+        return
+    shared.users += 1
+    with contextlib.ExitStack() as last:
+        try:
+            yield shared.store
+        finally:
+            shared.users -= 1
+            if not shared.users:
+                last.enter_context(shared.end)
 
 
 def _excuse_the_dead(store: dist.Store, context: "weakref.ref[Context]") -> None:

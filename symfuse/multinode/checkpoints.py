@@ -7,16 +7,20 @@ The *pulse* is a few words of host memory, through which the watchdog follows th
 """
 
 from collections.abc import Sequence
-from typing import Any, Final
+from dataclasses import dataclass
+from typing import Final
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.node import NodeExecutor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Request
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, with_fault
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import next_power_of_2
 
 TICKS: Final = 0  # It grows at each checkpoint, and is odd while a transfer is under way.
@@ -80,23 +84,46 @@ def _seal_kernel(frame: Frame) -> None:
     finish(begin(frame))
 
 
-def _launch(kernel: Any, local: Context, stamps: torch.Tensor, stamp: int, pulse: int) -> None:
-    block = max(next_power_of_2(len(stamps)), _THREADS)
-    with start_call(local, "transfer between nodes") as call:
-        arguments = stamps, len(stamps), stamp, pulse
-        call.launch(kernel, 1, *arguments, agreed={}, threads=_THREADS, BLOCK=block)
+@dataclass(frozen=True, kw_only=True)
+class _Checkpoint(Request):
+    name = "transfer between nodes"
+
+    kernel: object
+    """No key can hold a kernel, so this is planned every time. Its stamp is new every time too."""
+    stamps: Buffer
+    stamp: int
+    pulse: int
+
+    def terms(self) -> dict[str, object]:
+        return {}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        args = self.stamps, len(self.stamps), self.stamp, self.pulse
+        block = max(next_power_of_2(len(self.stamps)), _THREADS)
+        plan.launch(self.kernel, 1, *args, threads=_THREADS, BLOCK=block)
 
 
-def depart(local: Context, stamps: torch.Tensor, stamp: int, pulse: int) -> None:
-    """Put the stamp to send in `stamps[0]`, and clear the others for those to come."""
-    _launch(_depart_kernel, local, stamps, stamp, pulse)
-
-
-def arrive(local: Context, stamps: torch.Tensor, stamp: int, pulse: int) -> None:
-    _launch(_arrive_kernel, local, stamps, stamp, pulse)
-
-
-def seal(local: Context, results: Sequence[torch.Tensor]) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Seal(Request):
     """Turn dense `results` into NaN if this rank has failed by now."""
-    with start_call(local, "transfer between nodes") as call:
-        call.launch(_seal_kernel, 1, agreed={}, results=results, threads=_THREADS)
+
+    name = _Checkpoint.name
+    per_rank = ("results",)
+
+    results: Sequence[Buffer]
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        plan.launch(_seal_kernel, 1, results=self.results, threads=_THREADS)
+
+
+def depart(local: NodeExecutor, stamps: torch.Tensor, stamp: int, pulse: int) -> None:
+    """Put the stamp to send in `stamps[0]`, and clear the others for those to come."""
+    local.run(
+        _Checkpoint, {"kernel": _depart_kernel, "stamps": stamps, "stamp": stamp, "pulse": pulse}
+    )
+
+
+def arrive(local: NodeExecutor, stamps: torch.Tensor, stamp: int, pulse: int) -> None:
+    local.run(
+        _Checkpoint, {"kernel": _arrive_kernel, "stamps": stamps, "stamp": stamp, "pulse": pulse}
+    )

@@ -1,182 +1,91 @@
 """The plain collectives across nodes."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from symfuse.comms.all_to_all import exchange_sizes
-from symfuse.comms.arguments import (
-    Output,
-    check_dim,
-    check_tensor,
-    dense,
-    gather_sizes,
-    overlap,
-    resized,
-    shard_sizes,
-    split_sizes,
-)
-from symfuse.comms.barrier import barrier as barrier_at_home
-from symfuse.comms.broadcast import broadcast as broadcast_at_home
-from symfuse.comms.broadcast import check_source
-from symfuse.comms.reduction import check_reduction
-from symfuse.fused.quant.formats import QuantLike
+from symfuse.comms.all_gather import AllGather
+from symfuse.comms.all_reduce import AllReduce
+from symfuse.comms.all_to_all import AllToAll
+from symfuse.comms.barrier import Agreement, Barrier
+from symfuse.comms.broadcast import Broadcast
+from symfuse.comms.reduce_scatter import ReduceScatter
 from symfuse.multinode import stages
-from symfuse.multinode.context import SpanningCall, SpanningContext, as_bytes
-from symfuse.multinode.fused import all_reduce_quantised
-from symfuse.runtime.spanning import across_nodes
+from symfuse.multinode.nodes import Nodes, as_bytes
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.launch.buffers import Buffer
 
 
-@across_nodes
-def all_reduce(
-    x: Tensor,
-    ctx: SpanningContext,
-    *,
-    op: str = "sum",
-    quant: QuantLike | None = None,
-    out: Tensor | None = None,
-    algorithm: str | None = None,
-) -> Tensor:
-    with SpanningCall(ctx, "all_reduce") as call:
-        check_reduction(call, x, op)
-        call.check_algorithm(algorithm)
-        result = Output("out", out, x.shape, x.dtype, x.device)
-        if quant is None:
-            call.agree(shape=(*x.shape,), dtype=x.dtype, op=op)
-            stages.reduce_everywhere(call, dense(x), op, result.buffer)
-        else:
-            all_reduce_quantised(call, dense(x), op, quant, result.buffer)
-        call.seal(result.buffer)
-        call.record_two_level(result.buffer.nbytes)
-        return result.deliver()
+def agreement(nodes: Nodes, plan: Planner, request: Agreement, outputs: Sequence[Buffer]) -> None:
+    plan.call(nodes.at_home, Barrier)
 
 
-@across_nodes
+def all_reduce(nodes: Nodes, plan: Planner, request: AllReduce, outputs: Sequence[Buffer]) -> None:
+    plan.call(stages.reduce_everywhere, nodes, plan.dense(request.x), request.op, outputs[0])
+    nodes.record(plan, request.x.nbytes)
+
+
 def reduce_scatter(
-    x: Tensor,
-    ctx: SpanningContext,
-    *,
-    op: str = "sum",
-    dim: int = 0,
-    sizes: Sequence[int] | None = None,
-    out: Tensor | None = None,
-    algorithm: str | None = None,
-) -> Tensor:
-    with SpanningCall(ctx, "reduce_scatter") as call:
-        check_reduction(call, x, op)
-        call.check_algorithm(algorithm)
-        dim = check_dim(x, dim)
-        sizes = shard_sizes(x.shape[dim], ctx.world_size) if sizes is None else sizes
-        sizes = split_sizes("sizes", sizes, x.shape[dim], ctx.world_size)
-        shape = resized(x.shape, dim, sizes[ctx.rank])
-        result = Output("out", out, shape, x.dtype, x.device, dim=dim)
-        call.agree(shape=(*x.shape,), dtype=x.dtype, op=op, dim=dim, sizes=sizes)
-        x = dense(x, dim)
-        call.seal(stages.scatter_sum(call, x, dict(enumerate(sizes)), op, result.buffer))
-        call.record_two_level(x.nbytes)
-        return result.deliver()
+    nodes: Nodes, plan: Planner, request: ReduceScatter, outputs: Sequence[Buffer]
+) -> None:
+    x, sizes = plan.dense(request.x, request.axis), dict(enumerate(request.shard_sizes))
+    plan.call(stages.scatter_sum, nodes, x, sizes, request.op, outputs[0])
+    nodes.record(plan, x.nbytes)
 
 
-@across_nodes
-def all_gather(
-    x: Tensor,
-    ctx: SpanningContext,
-    *,
-    dim: int = 0,
-    sizes: Sequence[int] | None = None,
-    out: Tensor | None = None,
-    algorithm: str | None = None,
-) -> Tensor:
-    with SpanningCall(ctx, "all_gather") as call:
-        check_tensor("x", x, ctx.device)
-        call.check_algorithm(algorithm)
-        dim = check_dim(x, dim)
-        sizes = gather_sizes(call, sizes, x.shape[dim])
-        shape = resized(x.shape, dim, sum(sizes))
-        result = Output("out", out, shape, x.dtype, x.device, dim=dim)
-        call.agree(shape=shape, dtype=x.dtype, dim=dim, sizes=sizes)
-        stages.gather(call, [dense(x, dim)], dict(enumerate(sizes)), [result.buffer])
-        call.seal(result.buffer)
-        call.record_two_level(result.buffer.nbytes)
-        return result.deliver()
+def all_gather(nodes: Nodes, plan: Planner, request: AllGather, outputs: Sequence[Buffer]) -> None:
+    x, sizes = plan.dense(request.x, request.axis), dict(enumerate(request.shard_sizes))
+    plan.call(stages.gather, nodes, [x], sizes, outputs)
+    nodes.record(plan, outputs[0].nbytes)
 
 
-@across_nodes
-def all_to_all(
-    x: Tensor,
-    ctx: SpanningContext,
-    *,
-    dim: int = 0,
-    send_sizes: Sequence[int] | None = None,
-    recv_sizes: Sequence[int] | None = None,
-    out: Tensor | None = None,
-    algorithm: str | None = None,
-) -> Tensor:
+def all_to_all(nodes: Nodes, plan: Planner, request: AllToAll, outputs: Sequence[Buffer]) -> None:
     """Every byte for another node must cross, whoever carries it, so there is only one level."""
-    with SpanningCall(ctx, "all_to_all") as call:
-        check_tensor("x", x, ctx.device)
-        call.check_algorithm(algorithm)
-        dim, equal = check_dim(x, dim), send_sizes is None and recv_sizes is None
-        send_sizes, recv_sizes = exchange_sizes(ctx, x.shape[dim], send_sizes, recv_sizes)
-        pairs = None if equal else (send_sizes, recv_sizes)
-        shape = resized(x.shape, dim, sum(recv_sizes))
-        result = Output("out", out, shape, x.dtype, x.device, dim=dim)
-        shape = resized(shape, dim, -1) if pairs else shape
-        call.agree(pairs=pairs, shape=shape, dtype=x.dtype, dim=dim)
+    x, out, (sends, receives) = plan.dense(request.x, request.axis), outputs[0], request.sizes()
 
-        x, received = dense(x, dim).detach(), result.buffer.detach()
-        if overlap(x, received):
-            x = x.clone()
-        call.exchange(
-            {peer: [part] for peer, part in enumerate(x.split(list(send_sizes)))},
-            {peer: [part] for peer, part in enumerate(received.split(list(recv_sizes)))},
+    def exchange(x: Tensor, out: Tensor) -> None:
+        nodes.exchange(
+            {peer: [part] for peer, part in enumerate(x.split(list(sends)))},
+            {peer: [part] for peer, part in enumerate(out.split(list(receives)))},
         )
-        call.seal(received)
-        call.record_direct(x.nbytes)
-        return result.deliver()
+
+    plan.call(exchange, plan.clone(x) if x.overlaps(out) else x, out)
+    plan.record(nodes.backend, x.nbytes)
+    if not nodes.topology.is_flat:
+        nodes.say(f"all_to_all gains nothing from two levels, and uses {nodes.backend}")
 
 
-@across_nodes
-def broadcast(
-    x: Tensor, ctx: SpanningContext, *, src: int = 0, algorithm: str | None = None
-) -> Tensor:
-    """The source's node deals out shards, through all of its links, and the ranks gather them."""
-    with SpanningCall(ctx, "broadcast") as call:
-        check_tensor("x", x, ctx.device)
-        call.check_algorithm(algorithm)
-        src = check_source(src, ctx.world_size)
-        is_source, topology = ctx.rank == src, call.topology
-        # The source keeps its x, even after a fault.
-        result = Output("x", None if is_source else x, x.shape, x.dtype, x.device)
-        call.agree(shape=(*x.shape,), dtype=x.dtype, src=src)
-
-        data, origin = as_bytes(result.buffer), topology.node_of(src)
-        sizes, sends = stages.free_sizes(call, len(data), 16), {}
-        if origin == topology.home:
-            if is_source:
-                result.buffer.copy_(x.detach())
-            # A temporary on every rank, since the source's is not on the heap.
-            whole = data if is_source else torch.empty_like(data)
-            broadcast_at_home(whole, call.local, src=origin.index(src))
-            shards = stages.split(whole, sizes)
-            sends = {client: [shards[client]] for client in topology.clients}
-        own = data.new_empty(sizes[ctx.rank])
-        call.exchange(sends, {topology.proxy(origin, ctx.rank): [own]})
-        gathered = data if call.comm.heap.offset_of(data) is None else torch.empty_like(data)
-        stages.gather(call, [own], sizes, [gathered])
-        data.copy_(gathered)  # A copy onto itself launches nothing.
-        call.seal(result.buffer)
-        call.record_two_level(len(data))
-        return x if is_source else result.deliver()
+def broadcast(nodes: Nodes, plan: Planner, request: Broadcast, outputs: Sequence[Buffer]) -> None:
+    src = operator.index(request.src)
+    data = plan.clone(request.x) if nodes.rank == src else outputs[0]
+    plan.call(_deal_and_gather, nodes, data, src, plan.on_heap(data))
+    nodes.record(plan, data.nbytes)
 
 
-@across_nodes
-def barrier(ctx: SpanningContext) -> None:
+def _deal_and_gather(nodes: Nodes, x: Tensor, src: int, on_heap: bool) -> None:
+    """The source's node deals out shards, through all of its links, and the ranks gather them.
+
+    Within a node they work on temporaries, since the source's is not on the heap.
+    """
+    data, topology = as_bytes(x), nodes.topology
+    origin, sizes, sends = topology.node_of(src), stages.free_sizes(nodes, len(data), 16), {}
+    if origin == topology.home:
+        whole = data if nodes.rank == src else torch.empty_like(data)
+        nodes.at_home(Broadcast, x=whole, src=origin.index(src), out=whole)
+        shards = stages.split(whole, sizes)
+        sends = {client: [shards[client]] for client in topology.clients}
+    own = data.new_empty(sizes[nodes.rank])
+    nodes.exchange(sends, {topology.proxy(origin, nodes.rank): [own]})
+    gathered = torch.empty_like(data) if on_heap else data
+    stages.gather(nodes, [own], sizes, [gathered])
+    data.copy_(gathered)  # A copy onto itself launches nothing.
+
+
+def barrier(nodes: Nodes, plan: Planner, request: Barrier, outputs: Sequence[Buffer]) -> None:
     """A proxy sends its stamp once all ranks of its node have come."""
-    with SpanningCall(ctx, "barrier") as call:
-        call.agree()
-        barrier_at_home(call.local)
-        topology = call.topology
-        call.exchange({c: [] for c in topology.clients}, {p: [] for p in topology.proxies})
-        call.record_two_level(0)
+    clients, proxies = nodes.topology.clients, nodes.topology.proxies
+    plan.call(nodes.at_home, Barrier)
+    plan.call(nodes.exchange, {rank: [] for rank in clients}, {rank: [] for rank in proxies})
+    nodes.record(plan, 0)

@@ -5,231 +5,157 @@ So a token crosses once to each node, and one sum comes back from each. Batches 
 `max_tokens`: only the device knows the routing, and NCCL takes its sizes from the node.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from symfuse.comms.arguments import Output, dense, shard_sizes
-from symfuse.fused.moe.combine import check_combine, check_scale
-from symfuse.fused.moe.combine import combine as combine_at_home
-from symfuse.fused.moe.dispatch import DispatchResult, check_dispatch
-from symfuse.fused.moe.dispatch import dispatch as dispatch_at_home
-from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.layer import check_fit
-from symfuse.fused.moe.mlp import run_routed, run_shared
-from symfuse.fused.moe.routing import DispatchHandle, Shape
-from symfuse.fused.moe.shared import check_shared
-from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import check_rows
+from symfuse.comms.shards import shard_sizes
+from symfuse.fused.moe.combine import Combine
+from symfuse.fused.moe.dispatch import Dispatch, Dispatched
+from symfuse.fused.moe.layer import Moe
+from symfuse.fused.moe.mlp import plan_shared
+from symfuse.fused.moe.routing import DispatchHandle, Routes, Shape, routed_on_node
+from symfuse.fused.moe.shared import SharedExpert
 from symfuse.multinode import stages
-from symfuse.multinode.context import SpanningCall, SpanningContext
 from symfuse.multinode.fold import fold
-from symfuse.runtime.context import Context
+from symfuse.multinode.nodes import Nodes
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import shard_range
-from symfuse.runtime.spanning import across_nodes
 
 
-def routed_at_home(ctx: Context, max_tokens: int) -> tuple[int, int]:
-    """The `max_tokens` and the number of ranks that a handle's routes are sized for."""
-    if not isinstance(ctx, SpanningContext):
-        return max_tokens, ctx.world_size
-    clients = ctx._topology.home_clients
-    return max_tokens * max(map(len, clients)), len(clients)
+def dispatch(nodes: Nodes, plan: Planner, request: Dispatch, outputs: Sequence[Buffer]) -> None:
+    at_home = _send_tokens(nodes, plan, request, into=outputs)
+    for target, source in zip(outputs, at_home, strict=True):
+        if target is not source:
+            _copy_rows(plan, target, source)
+    nodes.record(plan, request.x.nbytes)
 
 
-def dispatched_tokens(ctx: Context, routed: int) -> int:
-    """The `max_tokens` of the dispatch whose routes are sized for this many."""
-    return routed // routed_at_home(ctx, 1)[0]
+def combine(nodes: Nodes, plan: Planner, request: Combine, outputs: Sequence[Buffer]) -> None:
+    y, max_tokens = request.y, request.handle._max_tokens
+    if (capacity := math.prod(routed_on_node(request.group, max_tokens))) != y.shape[1]:
+        y = _copy_rows(plan, plan.empty((len(y), capacity, y.shape[2]), y.dtype), y)
+    routes, scale = request.handle._routes, float(request.scale)
+    plan.call(_return_sums, nodes, y, routes, max_tokens, scale, request.residual, outputs[0])
+    nodes.record(plan, outputs[0].nbytes)
 
 
-def _ids_at_home(ctx: SpanningContext, ids: Tensor, shape: Shape) -> Tensor:
+def moe(nodes: Nodes, plan: Planner, request: Moe, outputs: Sequence[Buffer]) -> None:
+    out, scale = outputs[0], float(request.routed_scale)
+    sent = Dispatched.of(
+        _send_tokens(nodes, plan, request.dispatch, request.plan_shared(plan, out))
+    )
+    y, shared = request.plan_routed(plan, sent), None if request.shared is None else out
+    plan.call(_return_sums, nodes, y, sent.routes, request.max_tokens, scale, shared, out)
+    nodes.record(plan, out.nbytes)
+
+
+def shared_expert(
+    nodes: Nodes, plan: Planner, request: SharedExpert, outputs: Sequence[Buffer]
+) -> None:
+    """With `gather`. Without it the call meets no peer, and runs as on one node."""
+    out = outputs[0]
+    x, scales = request.start(plan, out)
+    term, terms = plan.empty(x.shape, out.dtype), plan.empty(out.shape, out.dtype)
+    plan_shared(plan, x, request.experts, term, x_scales=scales, accumulate=False)
+    sizes = dict(enumerate(shard_sizes(len(out), nodes.world_size)))
+    plan.call(stages.gather, nodes, [term], sizes, [terms])
+    plan.call(Tensor.add_, out, terms)
+    nodes.record(plan, out.nbytes)
+
+
+def _copy_rows(plan: Planner, target: Buffer, source: Buffer) -> Buffer:
+    """Between grouped tokens of two capacities. No expert has more rows than either."""
+    rows = min(target.shape[1], source.shape[1])
+    plan.copy(target[:, :rows], source[:, :rows])
+    return target
+
+
+def _send_tokens(
+    nodes: Nodes,
+    plan: Planner,
+    request: Dispatch,
+    meanwhile: Callable[[], None] | None = None,
+    into: Sequence[Buffer] = (),
+) -> list[Buffer]:
+    """The outputs of this node's dispatch: those of `into`, wherever they have the right shape.
+
+    Its capacity is larger than the whole group's if nodes are uneven.
+    """
+    shape, max_tokens, quant = request.shape, request.max_tokens, request.quant
+    most, ranks = routed_on_node(request.group, max_tokens)
+    rows, options = len(nodes.topology.clients) * max_tokens, {"max_tokens": most, "quant": quant}
+    x = plan.empty((rows, request.x.shape[1]), request.x.dtype)
+    ids, weights = (plan.empty((rows, shape.top_k), t) for t in (torch.int64, torch.float32))
+    with plan.alongside(meanwhile):
+        batch = request.x, request.topk_ids, request.topk_weights
+        plan.call(_to_proxies, nodes, *batch, max_tokens, returns=[x, ids, weights])
+
+    def dispatch_at_home(x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
+        batch = {"x": x, "topk_ids": _ids_at_home(nodes, ids, shape), "topk_weights": weights}
+        return nodes.local.run(
+            Dispatch, {**batch, "num_experts": ranks * shape.experts, **options}, flat=True
+        )
+
+    at_home = replace(
+        request, group=nodes.local.group, num_experts=ranks * shape.experts, max_tokens=most
+    )
+    outputs = [
+        given
+        if given is not None and given.shape == output.shape
+        else plan.empty(output.shape, output.dtype)
+        for output, given in itertools.zip_longest(at_home.outputs(), into)
+    ]
+    plan.call(dispatch_at_home, x, ids, weights, returns=outputs)
+    return outputs
+
+
+def _to_proxies(
+    nodes: Nodes, x: Tensor, ids: Tensor, weights: Tensor, max_tokens: int
+) -> list[Tensor]:
+    spare = (0, 0, 0, max_tokens - len(x))
+    planes = F.pad(x, spare), F.pad(ids.long(), spare, value=-1), F.pad(weights.float(), spare)
+    sizes = dict.fromkeys(range(nodes.world_size), max_tokens)
+    return stages.send_to_proxies(
+        nodes, [plane.resolve_neg().contiguous() for plane in planes], sizes
+    )
+
+
+def _ids_at_home(nodes: Nodes, ids: Tensor, shape: Shape) -> Tensor:
     """The ids of all clients, in this node's numbering. Other nodes' experts become -1."""
     exists = (ids >= 0) & (ids < shape.world * shape.experts)
-    owners = ctx._ranks_at_home[torch.where(exists, ids // shape.experts, 0)]
+    owners = nodes.ranks_at_home[torch.where(exists, ids // shape.experts, 0)]
     here = torch.where(exists & (owners >= 0), owners * shape.experts + ids % shape.experts, -1)
     # A stray id is out of range at home too. Only its own rank keeps it, for the error to name.
-    clients = ctx._topology.clients
-    own = slice(*shard_range(len(ids), len(clients), clients.index(ctx.rank)))
+    clients = nodes.topology.clients
+    own = slice(*shard_range(len(ids), len(clients), clients.index(nodes.rank)))
     here[own] = torch.where(exists[own], here[own], ids[own])
     return here
 
 
-def _send_tokens(
-    call: SpanningCall,
-    ctx: SpanningContext,
-    batch: tuple[Tensor, Tensor, Tensor],
-    shape: Shape,
-    max_tokens: int,
-    quant: QuantLike | None,
-    meanwhile: Callable[[], None] | None = None,
-) -> DispatchResult:
-    """The result of this node's dispatch, whose capacity is larger if nodes are uneven."""
-    x, ids, weights = (tensor.detach() for tensor in batch)
-    spare = (0, 0, 0, max_tokens - len(x))
-    planes = F.pad(x, spare), F.pad(ids.long(), spare, value=-1), F.pad(weights.float(), spare)
-    sizes = dict.fromkeys(range(shape.world), max_tokens)
-    with call.alongside(meanwhile) if meanwhile else nullcontext():
-        x, ids, weights = stages.send_to_proxies(call, [dense(p) for p in planes], sizes)
-    most, ranks = routed_at_home(ctx, max_tokens)
-    return dispatch_at_home(
-        *(x, _ids_at_home(ctx, ids, shape), weights, call.local),
-        num_experts=ranks * shape.experts,
-        max_tokens=most,
-        quant=quant,
-    )
-
-
 def _return_sums(
-    call: SpanningCall,
+    nodes: Nodes,
     y: Tensor,
-    at_home: DispatchHandle,
+    routes: Routes,
     max_tokens: int,
     scale: float,
     residual: Tensor | None,
     out: Tensor,
 ) -> None:
-    sizes = dict.fromkeys(range(call.comm.world_size), max_tokens)
-    (terms,) = stages.send_to_clients(call, [combine_at_home(y, at_home, call.local)], sizes)
+    brought = len(nodes.topology.clients) * max_tokens
+    handle = DispatchHandle(nodes.local.group.name, None, len(y), len(routes.rows), brought, routes)
+    sums = nodes.at_home(Combine, y=y, handle=handle)
+    (terms,) = stages.send_to_clients(
+        nodes, [sums], dict.fromkeys(range(nodes.world_size), max_tokens)
+    )
     total = fold(terms, terms.new_empty(terms.shape[1:], dtype=torch.float32))[: len(out)]
     total *= scale
     if residual is not None:
-        total += residual.detach()
-    call.seal(out.detach().copy_(total))
-    call.record_two_level(out.nbytes)
-
-
-def _with_capacity(grouped: Tensor, capacity: int) -> Tensor:
-    """No expert has more rows than either capacity."""
-    if grouped.shape[1] == capacity:
-        return grouped
-    resized = grouped.new_empty(len(grouped), capacity, grouped.shape[2])
-    rows = min(capacity, grouped.shape[1])
-    resized[:, :rows] = grouped.detach()[:, :rows]
-    return resized
-
-
-@across_nodes
-def dispatch(
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    ctx: SpanningContext,
-    *,
-    num_experts: int,
-    max_tokens: int,
-    quant: QuantLike | None = None,
-) -> DispatchResult:
-    with SpanningCall(ctx, "dispatch") as call:
-        batch = x, topk_ids, topk_weights
-        shape, _, agreed = check_dispatch(call, *batch, num_experts, max_tokens, quant)
-        call.agree(**agreed)
-        tokens, scales, counts, at_home = _send_tokens(call, ctx, batch, shape, max_tokens, quant)
-        call.record_two_level(x.numel() * x.itemsize)
-        capacity = ctx.world_size * max_tokens
-        return DispatchResult(
-            _with_capacity(tokens, capacity),
-            None if scales is None else _with_capacity(scales, capacity),
-            counts,
-            DispatchHandle(ctx, call.number, shape, max_tokens, len(x), at_home._routes),
-        )
-
-
-@across_nodes
-def combine(
-    y: Tensor,
-    handle: DispatchHandle,
-    ctx: SpanningContext,
-    *,
-    scale: float = 1.0,
-    residual: Tensor | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    with SpanningCall(ctx, "combine") as call:
-        scale, shape = check_combine(y, handle, ctx, scale, residual)
-        max_tokens = handle._max_tokens
-        result = Output("out", out, shape, y.dtype, y.device)
-        since = call.number - handle._call_number
-        call.agree(shape=(*y.shape,), dtype=y.dtype, scale=scale, calls_since_dispatch=since)
-
-        most, ranks = routed_at_home(ctx, max_tokens)
-        layer = Shape(ranks, handle._shape.experts, handle._shape.top_k)
-        brought = len(call.topology.clients) * max_tokens
-        at_home = DispatchHandle(call.local, 0, layer, most, brought, handle._routes)
-        y = _with_capacity(y, ranks * most)
-        _return_sums(call, y, at_home, max_tokens, scale, residual, result.buffer)
-        return result.deliver()
-
-
-@across_nodes
-def moe(
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    experts: Experts,
-    ctx: SpanningContext,
-    *,
-    max_tokens: int,
-    shared: Experts | None = None,
-    routed_scale: float = 1.0,
-    quant: QuantLike | None = None,
-) -> Tensor:
-    with SpanningCall(ctx, "moe") as call:
-        check_rows("x", x, ctx.device)
-        check_fit("experts", experts, x)
-        if shared is not None:
-            check_fit("shared", shared, x)
-        scale, batch = check_scale("routed_scale", routed_scale), (x, topk_ids, topk_weights)
-        total, has_shared = ctx.world_size * experts.count, shared is not None
-        shape, _, agreed = check_dispatch(call, *batch, total, max_tokens, quant)
-        call.agree(**agreed, scale=scale, shared=has_shared)
-        out = x.new_empty(x.shape)
-        meanwhile = (
-            None if shared is None else partial(run_shared, x, shared, out, accumulate=False)
-        )
-        tokens, scales, counts, at_home = _send_tokens(
-            call, ctx, batch, shape, max_tokens, quant, meanwhile
-        )
-        y = run_routed(tokens, counts, experts, token_scales=scales, dtype=x.dtype)
-        _return_sums(call, y, at_home, max_tokens, scale, out if has_shared else None, out)
-        return out
-
-
-@across_nodes
-def shared_expert(
-    x: Tensor,
-    experts: Experts,
-    ctx: SpanningContext,
-    *,
-    x_scales: Tensor | None = None,
-    out: Tensor | None = None,
-    gather: bool = False,
-) -> Tensor:
-    with SpanningCall(ctx, "shared_expert") as call:
-        dtype, scales = check_shared(x, experts, x_scales, out, ctx.device)
-        result = Output("out", out, x.shape, dtype, x.device)
-        if gather:
-            kind = experts.count, experts.intermediate, experts.activation, experts.dtype
-            call.agree(shape=(*x.shape,), dtype=dtype, experts=kind)
-        total = result.buffer.detach()
-        if out is None:
-            total.zero_()
-        else:
-            total.copy_(out.detach())  # A copy onto itself launches nothing.
-
-        own = slice(*shard_range(len(x), ctx.world_size, ctx.rank))
-        scales = None if scales is None else scales[own]
-        if gather:
-            term, terms = torch.empty_like(total[own]), torch.empty_like(total)
-            run_shared(x[own], experts, term, x_scales=scales, accumulate=False)
-            sizes = dict(enumerate(shard_sizes(len(x), ctx.world_size)))
-            stages.gather(call, [term], sizes, [terms])
-            call.seal(total.add_(terms))
-            call.record_two_level(total.nbytes)
-        else:
-            run_shared(x[own], experts, total[own], x_scales=scales, accumulate=True)
-            call.record("local", total.nbytes)
-        return result.deliver()
+        total += residual
+    out.copy_(total)

@@ -1,16 +1,20 @@
 """Reducing terms that lie side by side on one rank: in order, and rounded once."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.runtime.arch import arch_of
+from symfuse.runtime.calls.alone import run_alone
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Request
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.reduce import average, reduce_blocks
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
 
 
@@ -41,19 +45,30 @@ def _fold_kernel(
     tl.store(out + index, narrow(total, out.dtype.element_ty, ARCH), index < count)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Fold(Request):
+    name = "fold"
+
+    stacked: Buffer
+    out: Buffer
+    op: str
+    ranks: int
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        if count := self.out.numel():
+            width, block = math.gcd(count, 16), 1 << 16 if plan.arch.backend == "cpu" else 2048
+            plan.launch_local(
+                *(_fold_kernel, ceil_div(count, block), self.stacked, self.out, count // width),
+                TERMS=len(self.stacked),
+                OP="sum" if self.op == "avg" else self.op,
+                DIVISOR=self.ranks if self.op == "avg" else 1,
+                WIDTH=width,
+                BLOCK=block,
+                ARCH=plan.arch,
+            )
+
+
 def fold(terms: torch.Tensor, out: torch.Tensor, op: str = "sum", ranks: int = 1) -> torch.Tensor:
     """Reduce contiguous `terms` over their first dimension. An average is over `ranks`."""
-    if count := out.numel():
-        arch, width = arch_of(out.device), math.gcd(count, 16)
-        block = 1 << 16 if arch.backend == "cpu" else 2048
-        constants = {
-            "TERMS": len(terms),
-            "OP": "sum" if op == "avg" else op,
-            "DIVISOR": ranks if op == "avg" else 1,
-            "WIDTH": width,
-            "BLOCK": block,
-            "ARCH": arch,
-        }
-        arguments, programs = (terms, out, count // width), ceil_div(count, block)
-        kernels.launch(_fold_kernel, programs, arguments, constants, device=out.device, arch=arch)
+    run_alone(_Fold, stacked=terms, out=out, op=op, ranks=ranks)
     return out

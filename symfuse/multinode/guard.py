@@ -18,11 +18,10 @@ from symfuse.multinode.nccl import Message
 from symfuse.multinode.network import Network
 from symfuse.multinode.notices import Notices
 from symfuse.multinode.roll import call_roll, name_ranks
-from symfuse.runtime.context import Context
-from symfuse.runtime.device.layout import Fault
+from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
 from symfuse.runtime.faults import watchdog
-from symfuse.runtime.faults.recorder import RECORDER_BYTES, Recorder, describe_as
+from symfuse.runtime.faults.recorder import RECORDER_BYTES, Description, Recorder
 from symfuse.runtime.faults.status import PATIENCE_AFTER_FAULT
 from symfuse.runtime.memory.cpu import HostRegion
 from symfuse.runtime.threads import Helper, wait_interruptibly
@@ -37,17 +36,18 @@ _logger = logging.getLogger("symfuse.hosts")
 
 
 class Guard:
-    """All use of the network goes through it. `local` is the context of the ranks `home`."""
+    """All use of the network goes through it. `local` is the executor of the ranks `home`."""
 
     def __init__(
-        self, network: Network, local: Context, home: Sequence[int], timeout: float
+        self, network: Network, local: NodeExecutor, home: Sequence[int], timeout: float
     ) -> None:
         self._network, self._local, self._home, self._timeout = network, local, home, timeout
-        comm = local._open_calls().comm
+        comm = local.comm
         self._status, self._provider = comm.status, comm.provider
         self._recorder = Recorder(memoryview(mmap.mmap(-1, RECORDER_BYTES)))
         self.error: SymfuseError | None = None
         self.reported = self._severed = False
+        self._device = comm.device
         self._dead: list[int] = []
         self._excused = -math.inf
 
@@ -70,9 +70,9 @@ class Guard:
 
         return call_roll(self._network, call, sizes, self._timeout, is_overdue)
 
-    def stamp(self, number: int, description: str) -> int:
+    def stamp(self, number: int, description: Description) -> int:
         """Record a call, and return its signature, which is never zero."""
-        return 1 << 62 | self._recorder.sign(number, describe_as(description))
+        return 1 << 62 | self._recorder.sign(number, description)
 
     def transfer(
         self,
@@ -81,7 +81,7 @@ class Guard:
         receives: dict[int, list[torch.Tensor]],
     ) -> None:
         """Move bytes to and from peers. Each of them is stamped, with or without a payload."""
-        stamps = torch.empty(1 + len(receives), dtype=torch.int64, device=self._local.device)
+        stamps = torch.empty(1 + len(receives), dtype=torch.int64, device=self._device)
         own, *theirs = stamps.view(torch.uint8).split(8)
 
         def messages(
@@ -182,8 +182,7 @@ class Guard:
                 "node ran something else: ranks must replay the same graphs in the same order"
             )
         # A rank abandons the status page for a reason that its notice tells better.
-        abandoned = max(self._status._verdicts) >> 8 == Fault.ABANDONED
-        if abandoned and (notice := self._notices.fault(_NOTICE_PATIENCE)):
+        if self._status.was_abandoned() and (notice := self._notices.fault(_NOTICE_PATIENCE)):
             return notice
         if rejected:
             return SymfuseError(f"a rank on another node failed in {self._latest_transfer()}")
@@ -202,7 +201,7 @@ class Guard:
         while self.error is None and not self._stopped.wait(_PERIOD):
             now = time.monotonic()
             self._look()
-            if watchdog._is_compiling() and now > said + self._timeout / 4:
+            if watchdog.is_compiling() and now > said + self._timeout / 4:
                 said = now
                 self._notices.say_compiling()
             if self._notices.peers_compiling():
@@ -226,12 +225,12 @@ class Guard:
 
     def drain(self) -> None:
         """Wait for the device. The watchdog bounds that, and so does Ctrl-C."""
-        if self._local.device.type != "cpu":
+        if self._device.type != "cpu":
             wait_interruptibly(self._provider.synchronize, self.abandon)
 
     def shut_down(self) -> None:
         """Finish queued work, and let go of the network. It waits for no peer to do the same."""
-        if self.is_inherited():
+        if self.is_inherited() or self._stopped.is_set():
             return
         atexit.unregister(self._abandon_if_uncaught)
         try:
@@ -245,4 +244,4 @@ class Guard:
             self._network.close()
             # Its channels have failed once it is closed, so that no graph touches the pulse again.
             with self._mapping:
-                self._local._close(quietly=True)
+                self._local.close(quietly=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from symfuse.runtime import torch_private
 from symfuse.runtime.errors import PeerTimeoutError
 from symfuse.runtime.threads import Helper
 
@@ -33,11 +34,13 @@ _ABORT_PATIENCE = 5.0
 
 def _new_group(store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = limit
+    torch_private.set_timeout(options, limit)
     backend = dist.ProcessGroupNCCL(store, rank, size, options)
     group: Any = dist.ProcessGroup(store, rank, size)
-    group._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend)
-    group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+    torch_private.register_backend(group)(
+        torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend
+    )
+    torch_private.set_default_backend(group)(dist.ProcessGroup.BackendType.NCCL)
     return group
 
 
@@ -85,14 +88,14 @@ class Nccl:
             group = self._group
             if self._ended.is_set():
                 raise RuntimeError("NCCL's communicator has been aborted")
-            group._start_coalescing(self._device)  # One by one, they would deadlock.
+            torch_private.start_coalescing(group)(self._device)  # One by one, they would deadlock.
             try:
                 for peer, data in sends:
                     group.send([data], peer, 0)
                 for peer, data in receives:
                     group.recv([data], peer, 0)
             finally:
-                work = group._end_coalescing(self._device)
+                work = torch_private.end_coalescing(group)(self._device)
             work.wait()
 
     def abort(self) -> None:

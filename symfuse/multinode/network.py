@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from symfuse.multinode.nccl import SETTINGS, Message, Nccl
+from symfuse.runtime import torch_private
 from symfuse.runtime.faults.watchdog import COMPILE_ALLOWANCE
 
 _DATA_TAG, FAULT_TAG, ALARM_TAG, COMPILING_TAG, _UNUSED_TAGS = range(5)
@@ -75,7 +76,7 @@ class Network:
                 dist.PrefixStore("gloo", store), rank, size, limit
             )
             limit += timedelta(seconds=COMPILE_ALLOWANCE)
-            self.gloo._set_default_timeout(limit)
+            torch_private.set_default_timeout(self.gloo)(limit)
             if nccl:
                 with _environment(SETTINGS):
                     self._nccl = Nccl(dist.PrefixStore("nccl", store), rank, size, device, limit)
@@ -100,7 +101,7 @@ class Network:
         works += [(peer, self.gloo.send([data], peer, _DATA_TAG)) for peer, data in outgoing]
         for peer, work in works:
             self.awaited = peer
-            work.wait(self.gloo.options._timeout)
+            work.wait(torch_private.timeout(self.gloo.options))
         for (_, data), (_, arrived) in zip(receives, incoming, strict=True):
             if data is not arrived:
                 data.copy_(arrived)
@@ -121,7 +122,7 @@ class Network:
     def sever(self) -> None:
         """End every wait, on the node and on the device. Any thread may call it."""
         # Gloo has no abort, but a receive that times out closes all connections of its interface.
-        for interface in range(len(self.gloo.options._devices)):
+        for interface in range(len(torch_private.interfaces(self.gloo.options))):
             for peer in self.peers:
                 with suppress(RuntimeError):
                     work = self._listen_in_vain(peer, _UNUSED_TAGS + interface)

@@ -5,6 +5,10 @@ class SymfuseError(RuntimeError):
     """Base of every runtime fault."""
 
 
+class NoMemoryError(TypeError, ValueError):
+    """A tensor has no memory that a kernel could use. To its caller, either kind of bad argument."""
+
+
 class PeerTimeoutError(SymfuseError):
     """A rank did not arrive within the context's timeout, or died and so never will."""
 

@@ -17,12 +17,12 @@ HIDDEN, MOST = 7168, 300
 def test_no_row_count_needs_another_kernel(world_size, on_heap):
     variants, counts = set(), []
 
-    def note(kernel, programs, args, constants, *, threads=kernels.THREADS, **_):
+    def note(kernel, args, constants, arch, threads):
         variants.add((kernel, threads, flatten(args, [], []), *constants.items()))
 
     with (
         offline_context("sm_90", world_size) as (ctx, _),
-        mock.patch.object(kernels, "launch", note),
+        mock.patch.object(kernels, "build", note),
     ):
         x = (ctx.empty if on_heap else torch.empty)((MOST, HIDDEN), dtype=torch.bfloat16)
         weight = torch.empty(HIDDEN, dtype=x.dtype)

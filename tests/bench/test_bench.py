@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from symfuse.api.operations import algorithms_of
 from symfuse.bench import command, crossovers, table
 from symfuse.bench.options import Options
 from symfuse.bench.report import Report, Result
@@ -178,7 +179,7 @@ def test_tuning_one_operation_keeps_the_others(report, tmp_path, monkeypatch):
     fast, slow = report.points[0].results.values()
     report.points[0].results = {"symfuse/heap/packets": slow, "symfuse/heap/direct": fast}
     crossovers.store(report)
-    stored = tuning.load(report.hardware, report.world_size)
+    stored = tuning.load(report.hardware, report.world_size, algorithms_of("all_reduce"))
     assert stored == earlier | {"all_reduce/heap": [(0, "direct")]}
 
 

@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
+from symfuse import shared_expert
 from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.mlp import run_routed
-from symfuse.fused.moe.shared import shared_expert
 from symfuse.runtime.arch import ARCHITECTURES
 from symfuse.runtime.errors import UnsupportedDeviceError
+from tests.experts import run_routed
 from tests.offline import offline_context
 
 HIDDEN, INNER = 7168, 2048

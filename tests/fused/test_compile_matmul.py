@@ -1,14 +1,14 @@
 """The fused products build for every listed GPU, and keep their tiles in registers."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import symfuse
-from symfuse.comms.schedule import Parts
-from symfuse.fused.matmul.choice import choose_algorithm
 from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.launch import kernels
 from tests.fused.test_compile_experts import MATRIX_UNITS
 from tests.offline import offline_context
 
@@ -87,7 +87,9 @@ def test_fp8_must_be_the_architectures_own():
     ],
 )
 def test_separate_gpus_overlap_where_the_links_take_long_enough(arch, world, rows, chosen):
-    shards = Parts.adjacent([rows // world] * world)
     with offline_context(arch, world) as (ctx, _):
-        comm = ctx._open_calls().comm
-        assert [choose_algorithm(comm, None, shards, gather=g) for g in (True, False)] == chosen
+        x, weight = torch.empty(rows, 8), torch.empty(8, 8)
+        with mock.patch.object(kernels, "build"):
+            symfuse.all_gather_matmul(x[: rows // world], weight, ctx)
+            symfuse.matmul_reduce_scatter(x, weight, ctx)
+        assert [path for entry in ctx.stats().values() for path in entry["paths"]] == chosen

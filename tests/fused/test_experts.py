@@ -9,9 +9,17 @@ import torch
 import symfuse
 from symfuse import Experts, quantize_experts
 from symfuse.fused.gemm import choose_blocks
-from symfuse.fused.moe.mlp import run_routed, run_shared, run_up
 from symfuse.runtime.arch import ARCHITECTURES
-from tests.experts import WEIGHT_FORMATS, assert_rows_close, normal, random_model, uneven
+from tests.experts import (
+    WEIGHT_FORMATS,
+    assert_rows_close,
+    normal,
+    random_model,
+    run_routed,
+    run_shared,
+    run_up,
+    uneven,
+)
 from tests.reference.experts import Weights
 from tests.tensors import assert_same_bits, junk
 

@@ -1,7 +1,6 @@
 """What needs no second rank: who stands in for whom, and the kernels that nodes add."""
 
 import contextlib
-import inspect
 import threading
 from collections import Counter
 from datetime import timedelta
@@ -12,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import symfuse
-from symfuse.multinode import checkpoints, fold, nccl, network
-from symfuse.runtime import spanning
-from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.api.operations import OPERATIONS
+from symfuse.comms.barrier import Agreement
+from symfuse.multinode import checkpoints, executor, fold, nccl, network
 from symfuse.runtime.startup.topology import Topology
 from tests import reference
 from tests.comms.test_compile import GPUS
@@ -48,13 +47,12 @@ def test_an_average_over_more_ranks_than_a_byte_can_count(pytestconfig, dtype):
 @pytest.mark.parametrize(
     "arch", [pytest.param(arch, marks=[pytest.mark.slow] * (arch != "sm_90")) for arch in GPUS]
 )
-def test_kernels_build_without_spills(arch, monkeypatch):
-    monkeypatch.setattr(fold, "arch_of", lambda _: ARCHITECTURES[arch])
+def test_kernels_build_without_spills(arch):
     stamps, terms = torch.empty(9, dtype=torch.int64), torch.empty(8, 4096)
     with offline_context(arch, 8) as (ctx, built):
-        checkpoints.depart(ctx, stamps, 1, 0)
-        checkpoints.arrive(ctx, stamps, 1, 0)
-        checkpoints.seal(ctx, [terms])
+        checkpoints.depart(ctx._executor, stamps, 1, 0)
+        checkpoints.arrive(ctx._executor, stamps, 1, 0)
+        ctx._executor.run(checkpoints.Seal, {"results": [terms]})
         fold.fold(terms, terms[0].bfloat16(), "avg", 24)
     assert [kernel.spilled for kernel in built] == [0] * 4
     assert "ld.global.v4" in built[-1].assembly or "global_load_dwordx4" in built[-1].assembly
@@ -108,17 +106,6 @@ def test_only_a_group_of_the_whole_job_keeps_nccl_on_loopback(monkeypatch):
     assert network._on_loopback(16) == {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-def test_every_operation_has_a_form_with_its_parameters():
-    def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
-
-    public = {name: getattr(symfuse, name) for name in symfuse.__all__}
-    operations = {
-        name: parameters(function)
-        for name, function in public.items()
-        if inspect.isfunction(function) and "ctx" in inspect.signature(function).parameters
-    }
-    del operations["warm_up"]  # It only calls the others.
-    assert {name: parameters(form) for name, form in spanning._forms.items()} == operations
+def test_every_operation_has_steps_across_nodes():
+    collective = {kind for kind in OPERATIONS.values() if kind.is_collective}
+    assert executor._PLANNERS.keys() - {Agreement} == collective

@@ -14,6 +14,7 @@ import triton.language as tl
 
 import symfuse
 from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.calls.key import buffer_of
 from symfuse.runtime.launch import cuda_launch, kernels
 from symfuse.runtime.launch.parameters import Ints, flatten
 
@@ -50,7 +51,11 @@ def test_the_driver_gets_the_grid_and_the_latest_words(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda_launch, "_driver", lambda: driver)
     monkeypatch.setattr(cuda_launch, "_load", lambda *_: 7 << 40)
 
-    args, values, addresses = (torch.empty(1024), Ints([-1, 5 << 32]), None, 0.75), [], []
+    args, values, addresses = (
+        (buffer_of("out", torch.empty(1024)), Ints([-1, 5 << 32]), None, 0.75),
+        [],
+        [],
+    )
     compiled = kernels.build(_kernel, args, {"SIZE": 1024}, ARCHITECTURES["sm_90"], 128)
     flatten(args, values, addresses)
     parameters = re.search(r"\.entry _kernel\((.*?)\)", compiled.asm["ptx"], re.DOTALL)[1]
@@ -59,7 +64,7 @@ def test_the_driver_gets_the_grid_and_the_latest_words(tmp_path, monkeypatch):
 
     words = array("q", values)
     queue = cuda_launch.bind(compiled, 0, 66, words)
-    words[addresses[0]] = 3 << 40
+    words[addresses[0][0]] = 3 << 40
     queue(9 << 40)
     launched = [66, 128, 9 << 40, 7 << 40, 1, compiled.metadata.shared]
     passed = [3 << 40, -1, 5 << 32, 3, 0, 0]

@@ -103,7 +103,7 @@ def test_the_recorder_keeps_the_last_calls_in_order(start):
     recorder = Recorder(memoryview(bytearray(RECORDER_BYTES)))
     assert recorder.last_calls() == ()
     for count in range(1, 101):
-        recorder.sign(start + count, describe("op", (("n", min(count, 98)),)))
+        recorder.sign(start + count, describe("op", {"n": min(count, 98)}))
     first, *_, last = numbers = [(start + n) & layout.COUNT_MASK for n in range(95, 101)]
     assert recorder.last_calls() == (
         f"call {first}, op(n=95)",

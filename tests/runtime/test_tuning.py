@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from symfuse.api.operations import algorithms_of
 from symfuse.runtime.startup import tuning
 
 HARDWARE = "NVIDIA H100 80GB HBM3, 8 ranks per GPU"
@@ -25,7 +26,7 @@ def path(tmp_path, monkeypatch):
 
 def test_a_version_1_table_is_read(path):
     path.write_text(json.dumps(VERSION_1))
-    choices = tuning.load(HARDWARE, 8)
+    choices = tuning.load(HARDWARE, 8, algorithms_of("all_reduce"))
     picks = [tuning.lookup(choices, "all_reduce/heap", size) for size in (0, 4095, 4096, 1 << 40)]
     assert picks == ["packets", "packets", "direct", "direct"]
     assert tuning.lookup(choices, "all_reduce/ordinary", 1) is None
@@ -35,14 +36,18 @@ def test_a_version_1_table_is_read(path):
 def test_tables_are_kept_by_hardware_and_world_size(path):
     choices = {"broadcast/ordinary": [(0, "streamed")]}
     assert tuning.save(HARDWARE, 8, choices) == path
-    assert tuning.load(HARDWARE, 8) == choices
-    assert tuning.load(HARDWARE, 4) == tuning.load("another GPU", 8) == {}
+    assert tuning.load(HARDWARE, 8, algorithms_of("all_reduce")) == choices
+    assert (
+        tuning.load(HARDWARE, 4, algorithms_of("all_reduce"))
+        == tuning.load("another GPU", 8, algorithms_of("all_reduce"))
+        == {}
+    )
 
 
 @pytest.mark.parametrize("mark", ["utf-8-sig", "utf-16"])
 def test_a_table_saved_by_another_editor_is_read(path, mark):
     path.write_text(json.dumps(VERSION_1, indent=4).replace("\n", "\r\n"), encoding=mark)
-    assert tuning.load(HARDWARE, 8)
+    assert tuning.load(HARDWARE, 8, algorithms_of("all_reduce"))
 
 
 @pytest.mark.parametrize(
@@ -65,5 +70,5 @@ def test_a_damaged_or_foreign_table_is_named_and_left_alone(path, content, cause
         content = json.dumps(VERSION_1 | content).encode()
     path.write_bytes(content)
     with pytest.warns(UserWarning, match=f"{path.name}.*{cause}"):
-        assert tuning.load(HARDWARE, 8) == {}
+        assert tuning.load(HARDWARE, 8, algorithms_of("all_reduce")) == {}
     assert path.read_bytes() == content

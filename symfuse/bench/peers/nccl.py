@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from symfuse.bench.team import Team, UnavailableError
+from symfuse.runtime import torch_private
 
 Groups = dict[str, Any]
 
@@ -62,7 +63,7 @@ def registered(
     team: Team, groups: Groups, size: int, cleanup: contextlib.ExitStack
 ) -> torch.Tensor:
     """Bytes in a symmetric window of every communicator, where NCCL has faster kernels."""
-    backends = [group._get_backend(team.device) for group in groups.values()]
+    backends = [torch_private.get_backend(group)(team.device) for group in groups.values()]
     pool = torch.cuda.MemPool(backends[0].mem_allocator)
     with torch.cuda.use_mem_pool(pool):
         arena = torch.empty(size, dtype=torch.uint8, device=team.device)

@@ -12,6 +12,7 @@ from symfuse.bench.contender import Contender, Setting
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import UnavailableError
+from symfuse.runtime import torch_private
 
 
 class PyTorch(Contender):
@@ -91,7 +92,9 @@ def _scaled(case: SharedExpert, fast: bool, slot: Slot) -> Call:
     own = out[case.own]
 
     def multiply(a: tuple[torch.Tensor, ...], b: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return torch._scaled_mm(a[0], b[0], a[1], b[1], out_dtype=case.dtype, use_fast_accum=fast)
+        return torch_private.scaled_mm(
+            a[0], b[0], a[1], b[1], out_dtype=case.dtype, use_fast_accum=fast
+        )
 
     def call() -> torch.Tensor:
         hidden = activate(multiply(quantize(x, fp8, group), up), case.experts, fp8, group)

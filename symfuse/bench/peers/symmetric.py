@@ -15,6 +15,7 @@ from symfuse.bench.peers.local import local_step
 from symfuse.bench.peers.matmuls import pipelined
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import Team, UnavailableError
+from symfuse.runtime import torch_private
 
 _ops: Any = torch.ops.symm_mem
 
@@ -49,8 +50,7 @@ class Memory:
     """One symmetric allocation, and every rank's copy of it."""
 
     def __init__(self, team: Team, size: int) -> None:
-        import torch.distributed._symmetric_memory as symm_mem
-
+        symm_mem = torch_private.symmetric_memory
         self.team, self.group = team, team.group.group_name
         self.arena = symm_mem.empty(size, dtype=torch.uint8, device=team.device)
         handle = symm_mem.rendezvous(self.arena, self.group)

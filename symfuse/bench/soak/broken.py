@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from symfuse.api.context import Context
 from symfuse.device import barrier, begin, finish, healthy, on_peer
-from symfuse.runtime.context import Context
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.device.reduce import reduce_blocks
 

@@ -112,5 +112,5 @@ def _batches(rig: Rig, variants: tuple[Variant, ...], left: int) -> Iterator[lis
 
 def _approach_the_last_tag(ctx: symfuse.Context, rounds: int) -> None:
     """Make the packet tags wrap after this many more rounds, rather than after four billion."""
-    signals = ctx._open_calls().comm.signal_region.view(0, 8 * layout.PACKETS).view(torch.int32)
+    signals = ctx._executor.comm.signal_region.view(0, 8 * layout.PACKETS).view(torch.int32)
     signals[2 * layout.STATE + 1 :: 2 * layout.CHANNEL_WORDS] = -2 - rounds  # A state's upper half.

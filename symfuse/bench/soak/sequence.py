@@ -14,6 +14,7 @@ from symfuse.bench.soak import deck
 from symfuse.bench.soak.broken import broken_all_reduce
 from symfuse.bench.soak.deck import Arena, Cards, Deck, cards
 from symfuse.bench.soak.variants import Variant
+from symfuse.runtime import torch_private
 
 HEAP_SIZE = "16MiB"  # Small, so that a message of three megabytes takes several rounds.
 _STAGE_BYTES = {"x": 5 << 20, "out": 5 << 20, "scales": 8 << 10}
@@ -50,7 +51,7 @@ class Rig:
         if self._own_dice.random() * self.ctx.world_size < (0.03 if on_gpu else 0.5):
             length = self._own_dice.random() * (10 if self._own_dice.random() < 0.03 else 1)
             if on_gpu:
-                torch.cuda._sleep(int(length * 40_000))
+                torch_private.sleep_cycles(int(length * 40_000))
             else:
                 time.sleep(length * 0.1)
 

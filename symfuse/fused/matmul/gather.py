@@ -1,30 +1,34 @@
-"""All-gather, then the product. A rank's links carry each peer's rows in once.
+"""All-gather, then the GEMM. A rank's links carry each peer's rows in once.
 
 In the overlapped kernel, programs draw tiles from a queue that starts at this rank's own rows.
 A few of them first run ahead and pull the peers' rows, a block as high as a tile at a time.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.cost import Cost, choose
-from symfuse.comms.move import Move, launch_move, move_costs
+from symfuse.comms.algorithm import Algorithm, choose, launch_best
+from symfuse.comms.cost import Cost
+from symfuse.comms.move import Move, PacketMove, StreamedMove
 from symfuse.comms.schedule import Parts
+from symfuse.comms.shards import gather_sizes, gathered_size
 from symfuse.fused.gemm import FULL_GRID, Operand, choose_blocks, store_tile, tile_at
-from symfuse.fused.matmul.choice import wait_lightly
 from symfuse.fused.matmul.local import (
-    Product,
+    Gemm,
     column_tiles,
-    describe,
     gemm_tile,
     multiply,
-    planes_of,
+    operand_planes,
     run_of,
+    tma_for,
 )
+from symfuse.fused.matmul.overlap import BY_RULE, overlap_cost, wait_lightly
+from symfuse.fused.matmul.request import GemmRequest
 from symfuse.fused.matmul.staging import (
     BATCH,
     Window,
@@ -35,7 +39,8 @@ from symfuse.fused.matmul.staging import (
     row_bytes,
     stage,
 )
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Out, Output
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, Scalar, healthy
@@ -47,9 +52,9 @@ from symfuse.runtime.device.progress import (
     draw_ticket,
 )
 from symfuse.runtime.errors import HeapExhaustedError
-from symfuse.runtime.launch.kernels import THREADS
+from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2, round_up
-from symfuse.runtime.tape import off_tape
 
 _BATCH = tl.constexpr(BATCH)
 _PROGRAMS_PER_PULLER = 8  # Of a whole GPU, that keeps a megabyte in flight: enough for its links.
@@ -64,10 +69,10 @@ class Queue(NamedTuple):
     own: Scalar
     """How many blocks from there hold only this rank's rows."""
     pullers: Scalar
-    tiles_drawn: torch.Tensor
-    batches_drawn: torch.Tensor
+    tiles_drawn: Buffer
+    batches_drawn: Buffer
     """For each block, like the next."""
-    batches_done: torch.Tensor
+    batches_done: Buffer
 
 
 @triton.jit
@@ -156,93 +161,165 @@ def _pull_kernel(frame: Frame, window: Window, planes: tl.tuple, first: tl.tenso
     finish(barrier(link))  # Every peer has pulled this rank's rows, so the workspace is free.
 
 
-def _queue(call: Call, window: Window, height: int) -> Queue:
-    comm, blocks = call.comm, ceil_div(window.rows, height)
+class Gather(NamedTuple):
+    """`gemm` multiplies the gathered planes, of which this rank has its `own` rows, into `out`."""
+
+    own: Sequence[Buffer]
+    gemm: Gemm
+    out: Buffer
+    shards: Parts
+
+    @property
+    def gathered(self) -> list[Buffer]:
+        return operand_planes(self.gemm.x)
+
+    @property
+    def longest_bytes(self) -> int:
+        return max(self.shards.counts) * row_bytes(self.own)
+
+
+class _Moved(Algorithm[Gather]):
+    """A plain all-gather of each plane."""
+
+    def __init__(self, move: Algorithm[Move]) -> None:
+        self.name, self._move = move.name, move
+
+    def cost(self, plan: Planner, job: Gather) -> Cost:
+        parts = Parts.overlaid([job.longest_bytes] * plan.comm.world_size)
+        return self._move.cost(plan, Move(job.own[0], job.gathered[0], parts, parts))
+
+    def launch(self, plan: Planner, job: Gather) -> None:
+        for rows, whole in zip(job.own, job.gathered, strict=True):
+            parts = Parts.adjacent([count * row_bytes([rows]) for count in job.shards.counts])
+            sends = Parts.overlaid([rows.nbytes] * plan.comm.world_size)
+            self._move.launch(plan, Move(rows, whole, sends, parts))
+
+
+class _Pulled(Algorithm[Gather]):
+    name = "staged"
+
+    def unmet(self, plan: Planner, job: Gather) -> str | None:
+        return None if capacity(plan.comm, job.own) else "a row does not fit the workspace"
+
+    def cost(self, plan: Planner, job: Gather) -> Cost:
+        longest = job.longest_bytes
+        return Cost(4, 2, longest * (plan.comm.world_size - 1), 1, longest, launches=2)
+
+    def launch(self, plan: Planner, job: Gather) -> None:
+        comm = plan.comm
+        for window, planes in stage(plan, job.own, job.gathered, job.shards, THREADS):
+            # Ranks on one GPU read in step, and share its cache. Others spread over the links.
+            first = 0 if comm.ranks_per_gpu > 1 else window.starts[comm.rank] // BATCH
+            programs = min(ceil_div(max(window.rows, 1), BATCH), comm.programs)
+            plan.launch(_pull_kernel, programs, window, planes, first, results=job.gathered)
+
+
+class _Sequential(Algorithm[Gather]):
+    name = "sequential"
+    _gathers = (_Moved(PacketMove()), _Moved(StreamedMove()), _Pulled())
+
+    def cost(self, plan: Planner, job: Gather) -> Cost:
+        return BY_RULE
+
+    def launch(self, plan: Planner, job: Gather) -> None:
+        gather = choose(plan, self._gathers, job, None, job.longest_bytes)
+        plan.terms["gather"] = gather.name
+        wait_lightly(plan, len(job.out))
+        gather.launch(plan, job)
+        multiply(plan, job.gemm, job.out)
+
+
+class _Overlapped(Algorithm[Gather]):
+    name = "overlapped"
+
+    def cost(self, plan: Planner, job: Gather) -> Cost:
+        return overlap_cost(plan.comm, job.shards, gather=True)
+
+    def launch(self, plan: Planner, job: Gather) -> None:
+        comm, (x, weight, bias), out = plan.comm, job.gemm.for_kernels(plan), job.out
+        if not capacity(comm, job.own):
+            size = row_bytes(job.own)
+            raise HeapExhaustedError(
+                f"{plan.operation} stages rows of {format_size(size)}, which do not fit this "
+                f"heap's workspace: use heap_size='{size // 2**18 + 2}MiB'"
+            )
+        # Ranks may differ in their tiles, since only rows pass between them. Beside the waits, a
+        # wide tile leaves no registers for scales.
+        side = 128 if len(out) > 64 else 64
+        blocks = choose_blocks(
+            *(next_power_of_2(len(out)), out.shape[1], x.storage, weight.storage),
+            *(x.data.itemsize, comm.arch),
+            programs=min(comm.programs, FULL_GRID),
+            area=side * side if weight.storage.format else 128 * 256,
+        )
+        for window, planes in stage(plan, job.own, job.gathered, job.shards, blocks.threads):
+            plan.launch(
+                _gather_matmul_kernel,
+                comm.programs,
+                *(x, weight, bias, tma_for(weight, blocks.columns, blocks, comm.arch)),
+                *(out, window, planes, _queue(plan, window, blocks.rows)),
+                results=[out, *job.gathered],
+                threads=blocks.threads,
+                WIDTH=out.shape[1],
+                BLOCKS=blocks,
+            )
+
+
+def _queue(plan: Planner, window: Window, height: int) -> Queue:
+    comm, blocks = plan.comm, ceil_div(window.rows, height)
     start, stop = (*window.starts, window.rows)[comm.rank : comm.rank + 2]
     first = ceil_div(start, height)
     own = max((blocks if stop == window.rows else stop // height) - first, 0)
     length = round_up(blocks + 1, 2)  # Each row is then aligned, and picks the same kernel.
-    off_tape()
-    counters = torch.zeros(3, length, dtype=torch.int64, device=comm.device)
-    return Queue(blocks, first, own, comm.programs // _PROGRAMS_PER_PULLER, *counters)
+    counters = plan.zero(plan.empty((3, length), torch.int64))
+    pullers = comm.programs // _PROGRAMS_PER_PULLER
+    return Queue(blocks, first, own, pullers, counters[:1], counters[1:2], counters[2:])
 
 
-def _overlapped(
-    call: Call,
-    own: Sequence[torch.Tensor],
-    product: Product,
-    out: torch.Tensor,
-    shards: Parts,
-    agreed: dict[str, object],
-) -> None:
-    comm, (x, weight, bias) = call.comm, product.for_kernels()
-    if not capacity(comm, own):
-        raise HeapExhaustedError(
-            f"{call.operation} stages rows of {format_size(row_bytes(own))}, which do not fit this "
-            f"heap's workspace: use heap_size='{row_bytes(own) // 2**18 + 2}MiB'"
+@dataclass(frozen=True, kw_only=True)
+class AllGatherMatmul(GemmRequest):
+    name = "all_gather_matmul"
+    algorithms = (_Overlapped(), _Sequential())
+    per_rank = ("return_gathered",)  # The rows are gathered either way.
+
+    out: Out = None
+    return_gathered: bool = False
+
+    @property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return gather_sizes(self.sizes, len(self.x), self.group)
+
+    def check(self) -> None:
+        super().check()
+        gather_sizes(self.sizes, len(self.x), self.group)
+
+    def outputs(self) -> list[Output]:
+        """The GEMM's result, then the planes of the gathered `x`."""
+        x = self.x
+        leading = gathered_size(self.sizes, x.shape[0], self.group), *x.shape[1:-1]
+        planes = [x] if self.x_scales is None else [x, self.x_scales]
+        return [
+            Output("out", self.out, (*leading, self.weight.shape[0]), self.dtype),
+            *(Output("gathered", None, (*leading, p.shape[-1]), p.dtype) for p in planes),
+        ]
+
+    def terms(self) -> dict[str, object]:
+        shapes = tuple(output.shape for output in self.outputs()[1:])
+        return {"shapes": shapes, **super().terms(), "sizes": self.shard_sizes}
+
+    def job(self, plan: Planner, outputs: Sequence[Buffer]) -> Gather:
+        out, *gathered = (output.as_matrix() for output in outputs)
+        own = self.gemm(plan, out)
+        gemm = own._replace(x=own.x._replace(data=gathered[0], scales=gathered[-1]))
+        return Gather(operand_planes(own.x), gemm, out, self.row_shards(self.shard_sizes))
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        launch_best(
+            plan, self.algorithms, self.job(plan, outputs), self.algorithm, outputs[1].nbytes
         )
-    # Ranks may differ in their tiles, since only rows pass between them. Beside the waits, a wide
-    # tile leaves no registers for scales.
-    side = 128 if len(out) > 64 else 64
-    blocks = choose_blocks(
-        *(next_power_of_2(len(out)), out.shape[1], x.storage, weight.storage),
-        *(x.data.itemsize, comm.arch),
-        programs=min(comm.programs, FULL_GRID),
-        area=side * side if weight.storage.format else 128 * 256,
-    )
-    for window, planes in stage(call, own, planes_of(x), shards, blocks.threads):
-        call.launch(
-            _gather_matmul_kernel,
-            comm.programs,
-            *(x, weight, bias, describe(weight, blocks.columns, blocks, comm.arch)),
-            *(out, window, planes, _queue(call, window, blocks.rows)),
-            agreed=agreed,
-            results=[out, *planes_of(x)],
-            threads=blocks.threads,
-            WIDTH=out.shape[1],
-            BLOCKS=blocks,
-        )
 
-
-def _gather(
-    call: Call,
-    own: Sequence[torch.Tensor],
-    gathered: Sequence[torch.Tensor],
-    shards: Parts,
-    agreed: dict[str, object],
-) -> None:
-    comm, longest = call.comm, max(shards.counts) * row_bytes(own)
-    costs = move_costs(comm, longest, on_heap=False)
-    if capacity(comm, own):
-        costs["staged"] = Cost(4, 2, longest * (comm.world_size - 1), 1, longest, launches=2)
-    route = choose(call, None, longest, costs)
-    wait_lightly(call, len(gathered[0]), agreed)
-    if route == "staged":
-        for window, planes in stage(call, own, gathered, shards, THREADS):
-            # Ranks on one GPU read in step, and share its cache. Others spread over the links.
-            first = 0 if comm.ranks_per_gpu > 1 else window.starts[comm.rank] // BATCH
-            programs = min(ceil_div(max(window.rows, 1), BATCH), comm.programs)
-            call.launch(
-                _pull_kernel, programs, window, planes, first, agreed=agreed, results=gathered
-            )
-    else:
-        for rows, whole in zip(own, gathered, strict=True):
-            parts = Parts.adjacent([count * row_bytes([rows]) for count in shards.counts])
-            sends = Parts.overlaid([rows.nbytes] * comm.world_size)
-            launch_move(call, Move(rows, whole, sends, parts), route, agreed)
-
-
-def _sequential(
-    call: Call,
-    own: Sequence[torch.Tensor],
-    product: Product,
-    out: torch.Tensor,
-    shards: Parts,
-    agreed: dict[str, object],
-) -> None:
-    _gather(call, own, planes_of(product.x), shards, agreed)
-    multiply(product, out, call.comm.arch)
-
-
-GATHERS = {"overlapped": _overlapped, "sequential": _sequential}
-"""Each gathers the planes `own` into those of `product.x`, and puts the product in `out`."""
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        y = by.put("out", self.out, outputs[0])
+        if not self.return_gathered:
+            return y
+        return y, outputs[1] if self.x_scales is None else (outputs[1], outputs[2])

@@ -1,19 +1,26 @@
-"""The product, then reduce-scatter. A rank's links carry `(W - 1) / W` of its product out.
+"""The GEMM, then reduce-scatter. A rank's links carry `(W - 1) / W` of its GEMM's result out.
 
 In the overlapped kernel a tile has an equal share of rows from every shard. So few rows still
-make full tiles, every tile loads all links alike, and peer programs sum just the tiles that they made.
+make full tiles, every tile loads all links alike, and peer programs sum just the tiles that they
+made.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.cost import choose
-from symfuse.comms.reduce_scatter import launch_scatter, scatter_costs
+from symfuse.comms.algorithm import Algorithm, choose, launch_best
+from symfuse.comms.cost import Cost
+from symfuse.comms.reduce_scatter import DirectScatter, PacketScatter, Scatter, StreamedScatter
 from symfuse.comms.schedule import Parts
+from symfuse.comms.shards import own_size, split_sizes
 from symfuse.fused.gemm import (
+    BLOCK,
     FULL_GRID,
     Lines,
     Operand,
@@ -22,15 +29,13 @@ from symfuse.fused.gemm import (
     lines_from,
     tile_at,
 )
-from symfuse.fused.matmul.choice import wait_lightly
-from symfuse.fused.matmul.local import (
-    Product,
-    column_tiles,
-    gemm_tile,
-    multiply,
-)
-from symfuse.fused.moe.experts import BLOCK
-from symfuse.runtime.call import Call
+from symfuse.fused.matmul.local import Gemm, column_tiles, gemm_tile, multiply
+from symfuse.fused.matmul.overlap import BY_RULE, overlap_cost, wait_lightly
+from symfuse.fused.matmul.request import GemmRequest
+from symfuse.fused.norm.request import NormRequest
+from symfuse.fused.rows import check_rows
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Output
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow
@@ -38,11 +43,12 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
-from symfuse.runtime.launch.kernels import THREADS
+from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
-from symfuse.runtime.tape import off_tape, scratch
 
 _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
+_NO_NORM = "residual, quant and the norm's other options need a norm_weight"
 
 
 @triton.jit
@@ -127,75 +133,191 @@ def _matmul_scatter_kernel(
     finish(link)
 
 
-def _overlapped(
-    call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
-) -> None:
-    comm, width, longest = call.comm, out.shape[1], max(*shards.counts, 1)
-    x, weight, bias = product.for_kernels()
-    # Ranks may differ in their depth and their scales, but not in their tiles.
-    fmt = x.storage.format
-    any_rank = Storage(width, fmt and replace(fmt, group=BLOCK))
-    blocks = choose_blocks(
-        *(next_power_of_2(longest * comm.world_size), width, any_rank, any_rank),
-        *(x.data.itemsize, comm.arch),
-        programs=min(comm.programs, FULL_GRID),
-        area=comm.slot_bytes * comm.world_size // out.itemsize,
+class _Job(NamedTuple):
+    """`out` gets this rank's shard of the sum of all ranks' GEMMs. `shards` are in rows."""
+
+    gemm: Gemm
+    out: Buffer
+    shards: Parts
+
+    def scatter(self, term: Buffer, total: Buffer) -> Scatter:
+        elements = Parts.adjacent([count * term.shape[1] for count in self.shards.counts])
+        return Scatter(term, total, elements, "sum")
+
+
+class _Overlapped(Algorithm[_Job]):
+    name = "overlapped"
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        return overlap_cost(plan.comm, job.shards, gather=False)
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        comm, out, (x, weight, bias) = plan.comm, job.out, job.gemm.for_kernels(plan)
+        width, longest, fmt = out.shape[1], max(*job.shards.counts, 1), x.storage.format
+        # Ranks may differ in their depth and their scales, but not in their tiles.
+        any_rank = Storage(width, fmt and replace(fmt, group=BLOCK))
+        blocks = choose_blocks(
+            *(next_power_of_2(longest * comm.world_size), width, any_rank, any_rank),
+            *(x.data.itemsize, comm.arch),
+            programs=min(comm.programs, FULL_GRID),
+            area=comm.slot_bytes * comm.world_size // out.itemsize,
+        )
+        share = blocks.rows // comm.world_size
+        row_tiles, staged_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
+        channels = plan.channels_for(staged_bytes)
+        # The owners' addresses take registers too, so a middling tile gets more threads than usual.
+        threads = max(blocks.threads, min(blocks.rows * blocks.columns // 32, THREADS))
+        plan.launch(
+            _matmul_scatter_kernel,
+            min(row_tiles * ceil_div(max(width, 1), blocks.columns), comm.programs // channels),
+            *(x, weight, bias, out, job.shards, row_tiles),
+            channels * comm.slot_bytes // staged_bytes,
+            results=[out],
+            channels=channels,
+            threads=threads,
+            WIDTH=width,
+            BLOCKS=blocks,
+        )
+
+
+class _WholeTerm(Algorithm[_Job]):
+    """The GEMM into a temporary, and a plain reduce-scatter of that."""
+
+    def __init__(self, scatter: Algorithm[Scatter]) -> None:
+        self.name, self._scatter = scatter.name, scatter
+
+    def _term(self, plan: Planner, job: _Job) -> Buffer:
+        return plan.empty((sum(job.shards.counts), job.out.shape[1]), job.out.dtype)
+
+    def _reduce(self, plan: Planner, job: _Job, term: Buffer, total: Buffer) -> None:
+        multiply(plan, job.gemm, term)
+        wait_lightly(plan, len(term))
+        self._scatter.launch(plan, job.scatter(term, total))
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        return self._scatter.cost(plan, job.scatter(self._term(plan, job), job.out))
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        self._reduce(plan, job, self._term(plan, job), job.out)
+
+
+class _Panels(_WholeTerm):
+    """The GEMM into the workspace, where peers read it in place: a panel of columns at a time."""
+
+    def _width(self, plan: Planner, job: _Job) -> int:
+        """The columns in each of the fewest panels that fit. Zero if none does."""
+        rows, width = sum(job.shards.counts), job.out.shape[1]
+        room = len(plan.comm.heap.workspace) // job.out.itemsize
+        if rows * width <= room:
+            return width
+        most = room // rows // _PANEL_STEP * _PANEL_STEP
+        return most and round_up(ceil_div(width, ceil_div(width, most)), _PANEL_STEP)
+
+    def unmet(self, plan: Planner, job: _Job) -> str | None:
+        return None if self._width(plan, job) else "no panel fits the workspace"
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        rows, out, panel = sum(job.shards.counts), job.out, self._width(plan, job)
+        workspace = plan.workspace().retyped(out.dtype)
+        for start in range(0, out.shape[1], panel):
+            target = out[:, start : start + panel]
+            columns = target.shape[1]
+            total = out if columns == out.shape[1] else plan.empty(target.shape, out.dtype)
+            part = job._replace(gemm=job.gemm.columns(start, start + columns))
+            self._reduce(plan, part, workspace[: rows * columns].view(rows, columns), total)
+            plan.copy(target, total)
+
+
+class _Sequential(Algorithm[_Job]):
+    name = "sequential"
+    _scatters = (
+        _WholeTerm(PacketScatter()),
+        _Panels(DirectScatter()),
+        _WholeTerm(StreamedScatter()),
     )
-    share = blocks.rows // comm.world_size
-    row_tiles, staged_bytes = ceil_div(longest, share), share * blocks.columns * out.itemsize
-    channels = call.channels_for(staged_bytes)
-    # The owners' addresses take registers too, so a middling tile gets more threads than usual.
-    threads = max(blocks.threads, min(blocks.rows * blocks.columns // 32, THREADS))
-    call.launch(
-        _matmul_scatter_kernel,
-        min(row_tiles * ceil_div(max(width, 1), blocks.columns), comm.programs // channels),
-        *(x, weight, bias, out, shards, row_tiles, channels * comm.slot_bytes // staged_bytes),
-        agreed=agreed,
-        results=[out],
-        channels=channels,
-        threads=threads,
-        WIDTH=width,
-        BLOCKS=blocks,
-    )
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        return BY_RULE
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        longest = max(job.shards.counts) * job.out.shape[1] * job.out.itemsize
+        scatter = choose(plan, self._scatters, job, None, longest)
+        plan.terms["scatter"] = scatter.name
+        scatter.launch(plan, job)
 
 
-def _panel_width(rows: int, width: int, room: int) -> int:
-    """The columns in each of the fewest panels that fit `room` elements. Zero if none does."""
-    if rows * width <= room:
-        return width
-    most = room // rows // _PANEL_STEP * _PANEL_STEP
-    return most and round_up(ceil_div(width, ceil_div(width, most)), _PANEL_STEP)
+@dataclass(frozen=True, kw_only=True)
+class MatmulReduceScatter(GemmRequest, NormRequest):
+    name = "matmul_reduce_scatter"
+    algorithms = (_Overlapped(), _Sequential())
+    without_gradient = ("out", "x_scales", "norm_weight", "residual")
 
+    norm_weight: Buffer | None = None
 
-def _sequential(
-    call: Call, product: Product, out: torch.Tensor, shards: Parts, agreed: dict[str, object]
-) -> None:
-    comm, rows, width = call.comm, sum(shards.counts), out.shape[1]
-    # In the workspace, peers read the product in place. It goes a panel of columns at a time.
-    panel = _panel_width(rows, width, len(comm.heap.workspace) // out.itemsize)
-    longest = max(shards.counts) * width * out.itemsize
-    route = choose(call, None, longest, scatter_costs(comm, longest, on_heap=panel > 0))
+    @property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return split_sizes("sizes", self.sizes, len(self.x), self.group)
 
-    def reduce(part: Product, term: torch.Tensor, total: torch.Tensor) -> None:
-        multiply(part, term, comm.arch)
-        wait_lightly(call, rows, agreed)
-        elements = Parts.adjacent([count * term.shape[1] for count in shards.counts])
-        launch_scatter(call, term, total, elements, "sum", route, agreed)
+    @property
+    def total(self) -> Buffer:
+        """What this rank's rows of the sum are like."""
+        x = self.x
+        shape = own_size(self.sizes, x.shape[0], self.group), *x.shape[1:-1], self.weight.shape[0]
+        return Buffer.unplaced(shape, self.dtype, x.device)
 
-    if route != "direct":
-        reduce(product, scratch(out.new_empty(rows, width)), out)
-        return
-    workspace = call.borrow_workspace().view(out.dtype)
-    for start in range(0, width, panel):
-        target = out[:, start : start + panel]
-        columns = target.shape[1]
-        total = out if columns == width else out.new_empty(target.shape)
-        term = workspace[: rows * columns].view(rows, columns)
-        reduce(product.columns(start, start + columns), term, total)
-        if total is not out:
-            off_tape()
-            target.copy_(total)
+    def check(self) -> None:
+        super().check()
+        split_sizes("sizes", self.sizes, len(self.x), self.group)
+        if self.norm_weight is not None:
+            check_rows("the GEMM's result", self.total)
+            self.check_norm(self.norm_weight, self.outputs()[-1])
+        elif (
+            self.quant is not None
+            or self.residual is not None
+            or self.weight_offset
+            or self.keep_normed
+        ):
+            raise ValueError(_NO_NORM)
 
+    def outputs(self) -> list[Output]:
+        total = self.total
+        if self.norm_weight is None:
+            return [Output("out", self.out, total.shape, total.dtype)]  # type: ignore[arg-type]
+        return self.norm_outputs(total, total.shape[:-1], total.shape)
 
-SCATTERS = {"overlapped": _overlapped, "sequential": _sequential}
-"""Each puts this rank's shard of the sum of all ranks' products in `out`."""
+    def terms(self) -> dict[str, object]:
+        shape = len(self.x), *self.total.shape[1:]
+        terms = {"shape": shape, **super().terms(), "sizes": self.shard_sizes}
+        return terms if self.norm_weight is not None else terms | {"eps": None}
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.x.shape[:-1]) * len(self.weight) * self.dtype.itemsize
+
+    @contextmanager
+    def summing(
+        self, plan: Planner, outputs: Sequence[Buffer]
+    ) -> Iterator[tuple[Gemm, Buffer, Parts]]:
+        """This rank's GEMM, the matrix for its rows of the sum, and all ranks' rows.
+
+        Any norm follows the steps of the block.
+        """
+        weight = self.norm_weight
+        total = outputs[0] if weight is None else plan.empty(self.total.shape, self.dtype)
+        gemm = self.gemm(plan, total)
+        if self.group.rank:  # The bias counts once.
+            gemm = gemm._replace(bias=None)
+        yield gemm, total.as_matrix(), self.row_shards(self.shard_sizes)
+        if weight is not None:
+            self.job(plan, weight, outputs).launch_on(plan, total)
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        with self.summing(plan, outputs) as job:
+            launch_best(plan, self.algorithms, _Job(*job), self.algorithm, self.nbytes)
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        if self.norm_weight is not None:
+            return NormRequest.result(self, outputs, by)
+        if self.residual_out is not None:
+            raise ValueError(_NO_NORM)
+        return by.put("out", self.out, outputs[0])

@@ -7,20 +7,19 @@ that is late holds up only its own rows. Shards that outgrow the workspace go a 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from symfuse.comms.schedule import Parts
 from symfuse.fused.gemm import Lines
 from symfuse.fused.rows import Rows
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.addresses import on_peer
 from symfuse.runtime.device.link import Link, Scalar, pick
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.sizes import next_power_of_2, round_up
-from symfuse.runtime.startup.connect import Communicator
-from symfuse.runtime.tape import on_tape
+from symfuse.runtime.startup.communicator import Communicator
 
 BATCH = 8
 """Rows that a program copies at once. It divides the rows of every tile."""
@@ -43,42 +42,38 @@ class Window(NamedTuple):
 class Plane(NamedTuple):
     """The values of the rows, or their scales."""
 
-    staged: torch.Tensor
-    gathered: torch.Tensor
+    staged: Buffer
+    gathered: Buffer
     rows: Rows
 
 
-def row_bytes(planes: Sequence[torch.Tensor]) -> int:
+def row_bytes(planes: Sequence[Buffer]) -> int:
     return sum(plane.shape[1] * plane.itemsize for plane in planes)
 
 
-def capacity(comm: Communicator, planes: Sequence[torch.Tensor]) -> int:
+def capacity(comm: Communicator, planes: Sequence[Buffer]) -> int:
     """How many rows a rank can stage."""
     padding = _ALIGNMENT * (len(planes) - 1)
     return (len(comm.heap.workspace) - padding) // max(row_bytes(planes), 1)
 
 
 def stage(
-    call: Call,
-    own: Sequence[torch.Tensor],
-    gathered: Sequence[torch.Tensor],
-    shards: Parts,
-    threads: int,
+    plan: Planner, own: Sequence[Buffer], gathered: Sequence[Buffer], shards: Parts, threads: int
 ) -> Iterator[tuple[Window, tuple[Plane, ...]]]:
     """Stage this rank's part of each window in turn. There is always at least one."""
-    workspace, step = call.borrow_workspace(), capacity(call.comm, own)
+    workspace, step = plan.workspace(), capacity(plan.comm, own)
     planes, offset = [], 0
     for whole in gathered:
         width, itemsize = whole.shape[1], whole.itemsize
         block = min(next_power_of_2(width), threads * _BYTES_PER_THREAD // (BATCH * itemsize))
-        staged = workspace[offset:].view(whole.dtype)
+        staged = workspace[offset:].retyped(whole.dtype)
         planes.append(Plane(staged, whole, Rows(width, block, BATCH, itemsize)))
         offset += round_up(step * width * itemsize, _ALIGNMENT)
 
     for start in range(0, max(*shards.counts, 1), step):
         for plane, rows in zip(planes, own, strict=True):
-            part = rows[start : start + step].view(-1)
-            on_tape(torch.Tensor.copy_, plane.staged[: len(part)], part)
+            part = rows[start : start + step]
+            plan.copy(plane.staged[: part.numel()].view(*part.shape), part)
         counts = [min(max(count - start, 0), step) for count in shards.counts]
         places = Ints(first + start for first in shards.offsets)
         yield Window(sum(counts), Parts.adjacent(counts).offsets, places), tuple(planes)

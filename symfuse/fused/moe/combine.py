@@ -1,30 +1,33 @@
 """Combine. A rank sums its experts' results for a token, and sends its owner that one row."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import Output, check_tensor, dense, overlap
 from symfuse.fused.moe.routing import (
     DispatchHandle,
     Routes,
+    Shape,
     first_choices,
     plan_rounds,
     read_depths,
     tokens_in_round,
 )
 from symfuse.fused.rows import check_rows
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Out, Output, Request
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import next_power_of_2
-from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -107,88 +110,79 @@ def _combine_kernel(
     finish(link)
 
 
-def check_scale(name: str, scale: float) -> float:
+def check_scale(name: str, scale: float) -> None:
     if isinstance(scale, bool) or not isinstance(scale, int | float):
         raise TypeError(f"{name} must be a float, got {type(scale).__name__}")
     if not math.isfinite(scale):
         raise ValueError(f"{name} must be finite, got {scale}")
-    return float(scale)
-
-
-def check_combine(
-    y: torch.Tensor,
-    handle: DispatchHandle,
-    ctx: Context,
-    scale: float,
-    residual: torch.Tensor | None,
-) -> tuple[float, tuple[int, int]]:
-    """The scale as a float, and the result's shape."""
-    if not isinstance(handle, DispatchHandle):
-        raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
-    if handle._ctx is not ctx:
-        raise ValueError("handle is from a dispatch on another context")
-    _, hidden = check_rows("y", y, ctx.device)
-    grouped = handle._shape.experts, ctx.world_size * handle._max_tokens, hidden
-    check_tensor("y", y, ctx.device, shape=grouped)
-    scale, shape = check_scale("scale", scale), (handle._tokens, hidden)
-    if residual is not None:
-        check_tensor("residual", residual, ctx.device, dtypes=(y.dtype,), shape=shape)
-    return scale, shape
 
 
 def launch_combine(
-    call: Call,
-    y: torch.Tensor,
-    handle: DispatchHandle,
-    scale: float,
-    residual: torch.Tensor | None,
-    out: torch.Tensor,
+    plan: Planner, y: Buffer, routes: Routes, scale: float, residual: Buffer | None, out: Buffer
 ) -> None:
-    shape, hidden = handle._shape, y.shape[-1]
-    row_bytes = hidden * y.itemsize
-    rounds = plan_rounds(call, shape, handle._max_tokens, row_bytes, row_bytes)
-    call.launch(
+    (max_tokens, world, top_k), (experts, _, hidden) = routes.rows.shape, y.shape
+    shape, row_bytes = Shape(world, experts, top_k), hidden * y.itemsize
+    rounds = plan_rounds(plan, shape, max_tokens, row_bytes, row_bytes)
+    plan.launch(
         _combine_kernel,
         rounds.programs,
-        *(y, residual, out, handle._routes, handle._tokens, scale, rounds.tokens),
-        agreed={
-            "hidden": hidden,
-            "dtype": y.dtype,
-            "scale": scale,
-            # It stands for all that the dispatch agreed on, and for the routing itself.
-            "calls since its dispatch": call.number - handle._call_number,
-        },
+        *(y, residual, out, routes, len(out), float(scale), rounds.tokens),
         results=[out],
         channels=rounds.channels,
         SHAPE=shape,
         WIDTH=hidden,
         BLOCK=min(shape.column_block, next_power_of_2(hidden)),
     )
-    call.record("streamed", out.nbytes)
+    plan.record("streamed", out.nbytes)
 
 
-@may_span
-def combine(
-    y: torch.Tensor,
-    handle: DispatchHandle,
-    ctx: Context,
-    *,
-    scale: float = 1.0,
-    residual: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """For each of this rank's tokens, `scale * sum(weight * its row of y) + residual`.
+def _record_stream(routes: Routes) -> None:
+    """The handle may be from another stream, whose allocations could reuse it."""
+    for tensor in routes:
+        tensor.record_stream(torch.cuda.current_stream())
 
-    `y` has a row in the place of each row of the dispatched tokens, of any length.
-    """
-    with start_call(ctx, "combine") as call:
-        scale, shape = check_combine(y, handle, ctx, scale, residual)
-        residual = None if residual is None else dense(residual)
-        y, result = dense(y), Output("out", out, shape, y.dtype, y.device, reads=[residual])
-        if overlap(y, result.buffer):
-            y = y.clone()
-        if y.is_cuda:  # The handle may be from another stream, whose allocations could reuse it.
-            for tensor in handle._routes:
-                tensor.record_stream(torch.cuda.current_stream(y.device))
-        launch_combine(call, y, handle, scale, residual, result.buffer)
-        return result.deliver()
+
+@dataclass(frozen=True, kw_only=True)
+class Combine(Request):
+    name = "combine"
+
+    y: Buffer
+    handle: DispatchHandle
+    scale: float = 1.0
+    residual: Buffer | None = None
+    out: Out = None
+
+    def check(self) -> None:
+        super().check()
+        y, handle = self.y, self.handle
+        if not isinstance(handle, DispatchHandle):
+            raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
+        if handle._context != self.group.name:
+            raise ValueError("handle is from a dispatch on another context")
+        check_rows("y", y)
+        grouped = handle._experts, self.group.world_size * handle._max_tokens, y.shape[-1]
+        check_tensor("y", y, None, shape=grouped)
+        check_scale("scale", self.scale)
+        if self.residual is not None:
+            shape = self.outputs()[0].shape
+            check_tensor("residual", self.residual, None, dtypes=[y.dtype], shape=shape)
+
+    def outputs(self) -> list[Output]:
+        shape = self.handle._tokens, self.y.shape[-1]
+        return [Output("out", self.out, shape, self.y.dtype, reads=[self.residual])]
+
+    def terms(self) -> dict[str, object]:
+        # The age stands for all that the dispatch agreed on, and for the routing itself.
+        age = self.handle._call
+        return {"shape": self.y.shape, **super().terms(), "handle": age and f"from {age} calls ago"}
+
+    def routes(self, plan: Planner) -> Routes:
+        if self.group.device.type == "cuda":
+            plan.call(_record_stream, self.handle._routes)
+        return self.handle._routes
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        y, out = plan.dense(self.y), outputs[0]
+        residual = None if self.residual is None else plan.dense(self.residual)
+        y = plan.clone(y) if y.overlaps(out) else y
+        launch_combine(plan, y, self.routes(plan), self.scale, residual, out)

@@ -8,15 +8,14 @@ A mailbox holds a header, then a record for each token of the round: a label, wh
 gets, and the token's planes, which are written only for the ranks that need them.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import check_tensor, dense
 from symfuse.fused.moe.routing import (
     DispatchHandle,
     Routes,
@@ -25,25 +24,26 @@ from symfuse.fused.moe.routing import (
     first_choices,
     plan_rounds,
     read_depths,
+    routed_on_node,
     tokens_in_round,
 )
-from symfuse.fused.outputs import Planes
+from symfuse.fused.planes import Planes, quant_term, resolve_quant
 from symfuse.fused.quant.codec import quantize_tile
-from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of
+from symfuse.fused.quant.formats import Quant, QuantLike, as_quant, format_of
 from symfuse.fused.rows import FLOATS, Matrix, check_rows, rows_of
 from symfuse.fused.tiles import Tile, load_rows, store_rows
 from symfuse.runtime.arch import Arch
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Output, Request
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import widen
-from symfuse.runtime.device.lifecycle import begin, finish, reject_expert
+from symfuse.runtime.device.lifecycle import begin, finish, reject_value
 from symfuse.runtime.device.link import Frame, Link, healthy, pointer_at
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
-from symfuse.runtime.spanning import may_span
 
 _BLOCK = tl.constexpr(256)
 
@@ -235,7 +235,7 @@ def _dispatch_kernel(
                 tl.store(routes.targets + token, targets)
                 strays = tl.where(found != 0, found, strays)
             stray = tl.where(tl.min(strays) < 0, tl.min(strays), tl.max(strays))
-            link = reject_expert(link, stray != 0, stray)
+            link = reject_value(link, stray != 0, stray)
 
         link = barrier(link)
         brought = tl.load(
@@ -269,147 +269,120 @@ class DispatchResult(NamedTuple):
     handle: DispatchHandle
 
 
-def check_dispatch(
-    call: Call,
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    num_experts: int,
-    max_tokens: int,
-    quant: QuantLike | None,
-) -> tuple[Shape, Format | None, dict[str, Any]]:
-    """The layer's shape, the format on the wire, and the terms that ranks must agree on."""
-    device = call.comm.device
-    count, hidden = check_rows("x", x, device)
-    check_tensor("topk_ids", ids, device, dtypes=(torch.int32, torch.int64))
-    if x.dim() != 2 or ids.dim() != 2 or len(ids) != count:
-        raise ValueError(
-            "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
-            f"got {list(x.shape)} and {list(ids.shape)}"
-        )
-    check_tensor("topk_weights", weights, device, dtypes=FLOATS, shape=ids.shape)
-    shape = checked_shape(call.comm.world_size, num_experts, ids.shape[1], max_tokens)
-    if count > max_tokens:
-        raise ValueError(f"x has {count} tokens, but max_tokens is {max_tokens}")
-    fmt = None if quant is None else _wire_format(quant, call.comm.arch)
-    agreed = {
-        "num_experts": num_experts,
-        "top_k": shape.top_k,
-        "max_tokens": max_tokens,
-        "hidden": hidden,
-        "dtype": x.dtype,
-        "quant": fmt,
-    }
-    return shape, fmt, agreed
+class Dispatched(NamedTuple):
+    """The outputs of a dispatch, by name."""
+
+    planes: Sequence[Any]
+    counts: Any
+    routes: Routes
+
+    @staticmethod
+    def of(outputs: Sequence[Any]) -> "Dispatched":
+        return Dispatched(outputs[:-6], outputs[-6], Routes(*outputs[-5:]))
+
+    @property
+    def scales(self) -> Any:
+        return self.planes[1] if len(self.planes) > 1 else None
 
 
-class Dispatch:
-    """A dispatch whose arguments have been checked, and that has launched nothing yet."""
+@dataclass(frozen=True, kw_only=True)
+class Dispatch(Request):
+    name = "dispatch"
+    per_rank = ("topk_ids", "topk_weights")  # Their types change nothing that travels.
 
-    def __init__(
+    x: Buffer
+    topk_ids: Buffer
+    topk_weights: Buffer
+    num_experts: int
+    max_tokens: int
+    quant: QuantLike | None = None
+
+    @property
+    def shape(self) -> Shape:
+        world = self.group.world_size
+        return Shape(world, self.num_experts // world, self.topk_ids.shape[1])
+
+    @property
+    def planes(self) -> Planes:
+        x, (fmt, _) = self.x, resolve_quant(self.quant, self.group)
+        return Planes.of(x, (self.shape.experts, self.group.world_size * self.max_tokens), fmt)
+
+    def check(self) -> None:
+        super().check()
+        x, ids = self.x, self.topk_ids
+        check_rows("x", x)
+        check_tensor("topk_ids", ids, None, dtypes=(torch.int32, torch.int64))
+        if x.dim() != 2 or ids.dim() != 2 or len(ids) != len(x):
+            raise ValueError(
+                "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
+                f"got {list(x.shape)} and {list(ids.shape)}"
+            )
+        check_tensor("topk_weights", self.topk_weights, None, dtypes=FLOATS, shape=ids.shape)
+        checked_shape(self.group.world_size, self.num_experts, ids.shape[1], self.max_tokens)
+        if len(x) > self.max_tokens:
+            raise ValueError(f"x has {len(x)} tokens, but max_tokens is {self.max_tokens}")
+        if self.quant is not None:
+            _check_wire_format(as_quant(self.quant), self.group.arch)
+
+    def outputs(self) -> list[Output]:
+        """The tokens' planes, their counts, and the routes."""
+        choices = *routed_on_node(self.group, self.max_tokens), self.shape.top_k
+        shapes = (self.shape.experts,), (1,), choices[:1], choices[:2], choices
+        ints = [Output("routes", None, shape, torch.int32) for shape in shapes]
+        return [*self.planes.outputs(), *ints, Output("routes", None, choices, torch.float32)]
+
+    def terms(self) -> dict[str, object]:
+        sizes = {"hidden": self.x.shape[1], "top_k": self.shape.top_k}
+        return {**sizes, **super().terms(), "quant": quant_term(self.quant, self.group)}
+
+    def plan(
         self,
-        call: Call,
-        ctx: Context,
-        x: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        num_experts: int,
-        max_tokens: int,
-        quant: QuantLike | None,
+        plan: Planner,
+        outputs: Sequence[Buffer],
+        *,
+        meanwhile: Callable[[], None] | None = None,
+        poison: bool = True,
     ) -> None:
-        shape, fmt, self._agreed = check_dispatch(
-            call, x, ids, weights, num_experts, max_tokens, quant
-        )
-        count, hidden = x.shape
-
-        def ints(*size: int) -> torch.Tensor:
-            return torch.empty(size, dtype=torch.int32, device=ctx.device)
-
-        self._call, self._fmt = call, fmt
-        self._rows = rows_of(hidden, x.itemsize, fmt, alone=True)
-        self._capacity = ctx.world_size * max_tokens
-        self._planes = Planes(None, (shape.experts, self._capacity), x, self._rows, fmt, 1.0)
-        payload = self._planes.row_bytes
-        self._rounds = plan_rounds(call, shape, max_tokens, hidden * x.itemsize, payload)
-        self._counts = ints(shape.experts)
-        self._batch = Batch(
-            count, dense(x), dense(ids), dense(weights), ints(*ids.shape), ints(num_experts)
-        )
-        rows = ints(max_tokens, shape.world, shape.top_k)
-        routes = Routes(
-            longest=ints(1),
-            targets=ints(max_tokens),
-            depths=ints(max_tokens, shape.world),
-            rows=rows,
-            weights=torch.empty_like(rows, dtype=torch.float32),
-        )
-        self._handle = DispatchHandle(ctx, call.number, shape, max_tokens, count, routes)
-
-    def launch(
-        self, *, meanwhile: Callable[[], None] | None = None, poison: bool = True
-    ) -> DispatchResult:
         """Without `poison`, a fault leaves the grouped tokens undefined rather than NaN.
 
-        `meanwhile` runs on a second stream. It is queued last and gets half the processors, since
-        it cannot share one with a program of the exchange, for which the peers wait.
+        The steps of `meanwhile` run on a second stream. They are queued last and get half the SMs,
+        since they cannot share one with a program of the exchange, for which the peers wait.
         """
-        comm, planes, shape = self._call.comm, self._planes, self._handle._shape
-        kernels.launch(
-            _turns_kernel,
-            shape.world * shape.experts,
-            (self._batch,),
-            {"SHAPE": shape, "ARCH": comm.arch},
-            device=comm.device,
-            arch=comm.arch,
-        )
-        with self._call.alongside(meanwhile) if meanwhile else nullcontext():
-            self._call.launch(
+        shape, planes, sent = self.shape, self.planes, Dispatched.of(outputs)
+        tile = rows_of(planes.hidden, self.x.itemsize, planes.format, alone=True)
+        planes = planes._replace(tile=tile)
+        row_bytes = self.x.shape[1] * self.x.itemsize
+        rounds = plan_rounds(plan, shape, self.max_tokens, row_bytes, planes.row_bytes)
+        x, ids, weights = map(plan.dense, (self.x, self.topk_ids, self.topk_weights))
+        turns, totals = (plan.empty(size, torch.int32) for size in (ids.shape, [self.num_experts]))
+        batch = Batch(len(x), x, ids, weights, turns, totals)
+        plan.launch_local(_turns_kernel, self.num_experts, batch, SHAPE=shape, ARCH=plan.arch)
+        with plan.alongside(meanwhile):
+            plan.launch(
                 _dispatch_kernel,
-                min(self._rounds.programs, ceil_div(comm.programs, 2 if meanwhile else 1)),
-                *(self._batch, planes.matrices(), self._counts, self._handle._routes),
-                *(self._capacity, self._rounds.tokens),
-                agreed=self._agreed | ({"shared": "given"} if meanwhile else {}),
-                results=planes.buffers if poison else (),
-                channels=self._rounds.channels,
+                min(rounds.programs, ceil_div(plan.comm.programs, 2 if meanwhile else 1)),
+                *(batch, planes.matrices(plan, sent.planes), sent.counts, sent.routes),
+                *(planes.leading[1], rounds.tokens),
+                results=sent.planes if poison else (),
+                channels=rounds.channels,
                 RECORD=shape.record_bytes(planes.row_bytes),
                 SHAPE=shape,
-                ROWS=self._rows,
-                FORMAT=self._fmt,
+                ROWS=planes.rows,
+                FORMAT=planes.format,
             )
-        self._call.record("streamed", self._batch.x.nbytes)
-        tokens, scales, _ = planes.deliver()
-        return DispatchResult(tokens, scales, self._counts, self._handle)
+        plan.complaint = "topk_ids has the id {}, which is neither -1 nor an expert's"
+        plan.record("streamed", self.x.nbytes)
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        sent = Dispatched.of(outputs)
+        sizes = self.num_experts // self.group.world_size, self.max_tokens, self.x.shape[0]
+        handle = DispatchHandle(self.group.name, by.call_number, *sizes, sent.routes)
+        return DispatchResult(sent.planes[0], sent.scales, sent.counts, handle)
 
 
-def _wire_format(quant: QuantLike, arch: Arch) -> Format:
-    quant = as_quant(quant)
-    if quant.name not in ("fp8_per_token", "fp8_per_group"):
+def _check_wire_format(quant: Quant, arch: Arch) -> None:
+    fmt = format_of(quant, arch)
+    if fmt.scaling not in ("fp32", "ue8m0") or not fmt.element.mantissa:
         raise ValueError(f"tokens travel as fp8_per_token or fp8_per_group, not as {quant.name}")
-    if quant.ue8m0 or quant.layout != "row_major":
+    if (fmt.scaling, fmt.layout) != ("fp32", "row_major"):
         raise ValueError("dispatched tokens have row-major fp32 scales: leave out layout and ue8m0")
-    return format_of(quant, arch)
-
-
-@may_span
-def dispatch(
-    x: torch.Tensor,
-    topk_ids: torch.Tensor,
-    topk_weights: torch.Tensor,
-    ctx: Context,
-    *,
-    num_experts: int,
-    max_tokens: int,
-    quant: QuantLike | None = None,
-) -> DispatchResult:
-    """Send this rank's tokens to their experts, and receive the tokens of this rank's experts.
-
-    Args:
-        x: `[tokens, hidden]`, with 0 to `max_tokens` tokens. Ranks may differ in that number.
-        topk_ids: `[tokens, top_k]`. -1 is no expert, and an id may repeat.
-        topk_weights: `[tokens, top_k]`, which `combine` applies.
-        num_experts: over all ranks. Each holds an equal, contiguous range.
-        quant: "fp8_per_token" or "fp8_per_group", to send and return the tokens in that format.
-    """
-    with start_call(ctx, "dispatch") as call:
-        checked = Dispatch(call, ctx, x, topk_ids, topk_weights, num_experts, max_tokens, quant)
-        return checked.launch()

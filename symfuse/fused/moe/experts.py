@@ -1,19 +1,17 @@
 """The weights of a stack of expert MLPs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from symfuse.comms.arguments import check_tensor, dense
-from symfuse.fused.gemm import Operand, Storage
-from symfuse.fused.quant.formats import E2M1, E4M3FN, E4M3FNUZ, INT8, Format
+from symfuse.fused.gemm import BLOCK, Operand, Storage
+from symfuse.fused.quant.formats import BYTE_ELEMENTS, E2M1, INT8, Format
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.key import Composite, buffer_of
 from symfuse.runtime.sizes import ceil_div
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-BYTE_ELEMENTS = {element.dtype: element for element in (E4M3FN, E4M3FNUZ, INT8)}
-BLOCK = 128
-"""The side of a block of fp8 weights that share a scale."""
 
 _MXFP4 = Format(E2M1, "e8m0", 32)
 
@@ -22,7 +20,8 @@ class Layer(NamedTuple):
     """One of the two products, as the kernels take it."""
 
     weights: Operand
-    smooth: torch.Tensor | None
+    smooth: Any
+    """A tensor, or in a request a buffer. None without smoothing."""
 
     @property
     def input_format(self) -> Format | None:
@@ -31,7 +30,7 @@ class Layer(NamedTuple):
         return storage.format if storage.element else None
 
 
-class Experts:
+class Experts(Composite):
     """`E` MLPs from `D` to `I` channels and back: `act(x @ w1.T) @ w2.T`.
 
     It refers to the tensors that it is given, and copies only those that are not contiguous.
@@ -79,6 +78,27 @@ class Experts:
         )
 
 
+def experts_term(experts: Experts | None) -> str | None:
+    """What ranks must agree on: all but the values."""
+    if experts is None:
+        return None
+    layers = experts._up, experts._down
+    details = [
+        (*layer.weights.scales.shape, "smoothed" * (layer.smooth is not None)) for layer in layers
+    ]
+    sizes = f"{experts.count}x{experts.hidden}x{experts.intermediate}"
+    kinds = "/".join("x".join(map(str, filter(None, layer))) for layer in details)
+    return f"{sizes} {'gated ' * experts.gated}{experts.activation} {experts.dtype} ({kinds})"
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if buffer_of("a weight", tensor).is_dense():
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
+        tensor.detach()
+    )
+
+
 def _sizes(w1: torch.Tensor, w2: torch.Tensor) -> tuple[int, int, int]:
     packed = 2 if w1.dtype == E2M1.dtype else 1
     got = f"got {list(w1.shape)} and {list(w2.shape)}" + ", at two fp4 a byte" * (packed - 1)
@@ -104,8 +124,8 @@ def _layer(
     if smooth is not None:
         shape = (count, 1, width)
         check_tensor(f"{name}_smooth", smooth, weight.device, dtypes=FLOATS, shape=shape)
-        smooth = dense(smooth)
-    weight = dense(weight)
+        smooth = _dense(smooth)
+    weight = _dense(weight)
     if weight.dtype in FLOATS:
         if scale is not None:
             raise ValueError(f"{name} is {weight.dtype}, which takes no {name}_scale")
@@ -121,7 +141,7 @@ def _layer(
             f"{name}_scale has shape {list(scale.shape)}, but for this {weight.dtype} {name} "
             f"must be {' or '.join(str(list(shape)) for shape in storages)}"
         )
-    return Layer(Operand(weight, dense(scale), rows, storages[scale.shape]), smooth)
+    return Layer(Operand(weight, _dense(scale), rows, storages[scale.shape]), smooth)
 
 
 def _storages(

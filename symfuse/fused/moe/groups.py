@@ -1,18 +1,17 @@
 """Dealing out the tiles of several experts, whose row counts may be known only on the device."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from symfuse.fused.gemm import tile_at
 from symfuse.runtime.arch import Arch
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _MOST_PROGRAMS = 2048  # Beyond that they take turns, so that unused capacity costs nothing.
@@ -23,9 +22,7 @@ class Groups(NamedTuple):
 
     experts: int
     capacity: int
-    counts: torch.Tensor | None
-    device: torch.device
-    arch: Arch
+    counts: Buffer | None
 
 
 @dataclass(frozen=True)
@@ -58,23 +55,21 @@ class Place(NamedTuple):
 
 
 def launch_groups(
+    plan: Planner,
     kernel: Any,
     groups: Groups,
     tile_rows: int,
     column_tiles: int,
     *args: object,
-    threads: int = kernels.THREADS,
-    **constants: Hashable,
+    **constants: Any,
 ) -> None:
     """Queue `kernel(work, *args, **constants)`."""
-    count, capacity, counts, device, arch = groups
+    (count, capacity, counts), arch = groups, plan.arch
     if tiles := count * ceil_div(capacity, tile_rows) * column_tiles:
         grid = Grid(count, max(next_power_of_2(count), 32), tile_rows, column_tiles, arch)
         work = Work(capacity if counts is None else counts, capacity, grid)
         programs = min(tiles, 2 if arch.backend == "cpu" else _MOST_PROGRAMS)
-        kernels.launch(
-            kernel, programs, (work, *args), constants, device=device, arch=arch, threads=threads
-        )
+        plan.launch_local(kernel, programs, work, *args, **constants)
 
 
 @triton.jit

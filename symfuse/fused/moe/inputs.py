@@ -6,14 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.fused.gemm import Operand, Storage, matrix_of
-from symfuse.fused.moe.experts import BLOCK, BYTE_ELEMENTS, Layer
+from symfuse.fused.gemm import BLOCK, Operand, Storage, matrix_of
+from symfuse.fused.moe.experts import Layer
 from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
 from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
-from symfuse.fused.quant.formats import Format
+from symfuse.fused.quant.formats import BYTE_ELEMENTS, Format
 from symfuse.fused.rows import Rows, planes_of, rows_of
 from symfuse.fused.tiles import Tile, columns, load_rows, store_rows
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.floats import narrow, widen
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -73,7 +75,7 @@ class _Planes:
     scales: Rows | None = None
 
 
-def as_operand(values: torch.Tensor, scales: torch.Tensor | None = None) -> Operand:
+def as_operand(values: Buffer, scales: Buffer | None = None) -> Operand:
     """Dense rows: `[rows, K]` that all experts share, or `[E, rows, K]`."""
     stride, width = values.shape[1] if values.dim() == 3 else 0, values.shape[-1]
     if scales is None:
@@ -82,7 +84,9 @@ def as_operand(values: torch.Tensor, scales: torch.Tensor | None = None) -> Oper
     return Operand(values, scales, stride, Storage(width, fmt))
 
 
-def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Operand:
+def input_of(
+    plan: Planner, layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype
+) -> Operand:
     """`x` as `layer` takes it. Rows that are quantised to its type already stay as they are."""
     fmt, width = layer.input_format, x.storage.width
     wanted = fmt.element.dtype if fmt else dtype
@@ -93,15 +97,16 @@ def input_of(layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype) -> Op
             groups = groups._replace(experts=1)
 
     leading = (groups.experts, groups.capacity)
-    values = torch.empty((*leading, width), dtype=wanted, device=groups.device)
+    values = plan.empty((*leading, width), wanted)
     target = Operand(values, values, groups.capacity * (groups.experts > 1), Storage(width, fmt))
     if fmt:
         shape = (*leading, target.storage.scales_per_row)
-        target = target._replace(scales=values.new_empty(shape, dtype=torch.float32))
+        target = target._replace(scales=plan.empty(shape, torch.float32))
     # On a GPU a row gets its own program, since decoding has few.
     grouping = fmt if fmt and fmt.group else x.storage.format
-    rows = rows_of(width, dtype.itemsize, grouping, alone=groups.arch.backend != "cpu")
+    rows = rows_of(width, dtype.itemsize, grouping, alone=plan.arch.backend != "cpu")
     launch_groups(
+        plan,
         _convert_kernel,
         groups,
         rows.per_tile,

@@ -1,59 +1,83 @@
 """The whole expert-parallel layer: dispatch beside the shared experts, the routed ones, combine."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from symfuse.fused.moe.combine import check_scale, launch_combine
-from symfuse.fused.moe.dispatch import Dispatch
-from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.mlp import check_experts, run_routed, run_shared
+from symfuse.fused.moe.dispatch import Dispatch, Dispatched
+from symfuse.fused.moe.experts import Experts, experts_term
+from symfuse.fused.moe.mlp import check_experts, plan_routed, plan_shared
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
-from symfuse.runtime.context import Context, start_call
-from symfuse.runtime.spanning import may_span
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Output, Request
+from symfuse.runtime.launch.buffers import Buffer
 
 
-def check_fit(name: str, experts: Experts, x: torch.Tensor) -> None:
-    check_experts(name, experts, x.device, x.dtype)
-    if experts.hidden != x.shape[-1]:
-        raise ValueError(f"{name} takes rows of {experts.hidden}, but x has shape {list(x.shape)}")
+@dataclass(frozen=True, kw_only=True)
+class Moe(Request):
+    name = "moe"
+    per_rank = Dispatch.per_rank
 
+    x: Buffer
+    topk_ids: Buffer
+    topk_weights: Buffer
+    experts: Experts
+    max_tokens: int
+    shared: Experts | None = None
+    routed_scale: float = 1.0
+    quant: QuantLike | None = None
 
-@may_span
-def moe(
-    x: torch.Tensor,
-    topk_ids: torch.Tensor,
-    topk_weights: torch.Tensor,
-    experts: Experts,
-    ctx: Context,
-    *,
-    max_tokens: int,
-    shared: Experts | None = None,
-    routed_scale: float = 1.0,
-    quant: QuantLike | None = None,
-) -> torch.Tensor:
-    """`routed_scale * routed + shared` for this rank's tokens `x [0..max_tokens, hidden]`.
-
-    Args:
-        topk_ids, topk_weights: `[tokens, top_k]`. -1 is no expert, and an id may repeat.
-        experts: this rank's `E`, which have the ids from `rank * E` on.
-        shared: the same on all ranks. Every token passes through all of them.
-        quant: "fp8_per_token" or "fp8_per_group", for the tokens on their way to `experts`.
-    """
-    with start_call(ctx, "moe") as call:
-        check_rows("x", x, ctx.device)
-        check_fit("experts", experts, x)
-        if shared is not None:
-            check_fit("shared", shared, x)
-        scale, total = check_scale("routed_scale", routed_scale), ctx.world_size * experts.count
-        sending = Dispatch(call, ctx, x, topk_ids, topk_weights, total, max_tokens, quant)
-        out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-
-        meanwhile = (
-            None if shared is None else partial(run_shared, x, shared, out, accumulate=False)
+    @property
+    def dispatch(self) -> Dispatch:
+        return Dispatch(
+            group=self.group,
+            x=self.x,
+            topk_ids=self.topk_ids,
+            topk_weights=self.topk_weights,
+            num_experts=self.group.world_size * self.experts.count,
+            max_tokens=self.max_tokens,
+            quant=self.quant,
         )
-        tokens, scales, counts, handle = sending.launch(meanwhile=meanwhile, poison=False)
-        y = run_routed(tokens, counts, experts, token_scales=scales, dtype=x.dtype)
-        launch_combine(call, y, handle, scale, None if shared is None else out, out)
-        return out
+
+    def check(self) -> None:
+        super().check()
+        check_rows("x", self.x)
+        self._check_fit("experts", self.experts)
+        if self.shared is not None:
+            self._check_fit("shared", self.shared)
+        check_scale("routed_scale", self.routed_scale)
+        self.dispatch.check()
+
+    def _check_fit(self, name: str, experts: Experts) -> None:
+        check_experts(name, experts, self.group, self.x.dtype)
+        if experts.hidden != self.x.shape[-1]:
+            shape = list(self.x.shape)
+            raise ValueError(f"{name} takes rows of {experts.hidden}, but x has shape {shape}")
+
+    def outputs(self) -> list[Output]:
+        return [Output("out", None, self.x.shape, self.x.dtype)]
+
+    def terms(self) -> dict[str, object]:
+        both = {"experts": experts_term(self.experts), "shared": experts_term(self.shared)}
+        return super().terms() | self.dispatch.terms() | both
+
+    def plan_shared(self, plan: Planner, out: Buffer) -> Callable[[], None] | None:
+        """For `Planner.alongside`."""
+        if self.shared is None:
+            return None
+        return partial(plan_shared, plan, self.x, self.shared, out, accumulate=False)
+
+    def plan_routed(self, plan: Planner, sent: Dispatched) -> Buffer:
+        options = {"token_scales": sent.scales, "dtype": self.x.dtype}
+        return plan_routed(plan, sent.planes[0], sent.counts, self.experts, **options)
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        out, dispatch = outputs[0], self.dispatch
+        buffers = [plan.empty(output.shape, output.dtype) for output in dispatch.outputs()]
+        dispatch.plan(plan, buffers, meanwhile=self.plan_shared(plan, out), poison=False)
+        sent, shared = Dispatched.of(buffers), None if self.shared is None else out
+        launch_combine(
+            plan, self.plan_routed(plan, sent), sent.routes, self.routed_scale, shared, out
+        )

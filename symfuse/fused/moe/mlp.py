@@ -7,8 +7,8 @@ adds into its output. Where that gives too few tiles, a third kernel finishes th
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from symfuse.comms.arguments import dense
 from symfuse.fused.gemm import (
     FULL_GRID,
     Blocks,
@@ -25,8 +25,11 @@ from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
 from symfuse.fused.moe.inputs import as_operand, input_of
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.arch import arch_of
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.group import Group
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.errors import UnsupportedDeviceError
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _ROUTED_ROWS = 64  # An expert's count is not known here, and is mostly far below its capacity.
@@ -142,51 +145,53 @@ def _sum_kernel(
         store_tile(out, row, columns, total[None, :], WIDTH, ADD, work.grid.arch)
 
 
-def check_experts(name: str, experts: Experts, device: torch.device, dtype: torch.dtype) -> None:
-    """That `experts` can run on `device`, with activations of `dtype`."""
+def check_experts(name: str, experts: Experts, group: Group, dtype: torch.dtype) -> None:
+    """That `experts` can run on the group's device, with activations of `dtype`."""
     if not isinstance(experts, Experts):
         raise TypeError(f"{name} must be a symfuse.Experts, got {type(experts).__name__}")
-    if experts.device != device:
-        raise ValueError(f"{name} is on {experts.device}, but must be on {device}")
+    for layer in experts._up, experts._down:
+        for buffer in filter(lambda t: t is not None, (*layer.weights[:2], layer.smooth)):
+            check_tensor(name, buffer, group.device)
+            if not buffer.is_dense():
+                raise ValueError(f"a tensor of {name} has changed its layout: make new Experts")
     if experts.dtype in FLOATS and experts.dtype != dtype:
         raise TypeError(f"{name} has {experts.dtype} weights, but the activations are {dtype}")
-    arch = arch_of(device)
+    arch = group.arch
     if experts.dtype.is_floating_point and experts.dtype not in (*FLOATS, arch.fp8):
         raise UnsupportedDeviceError(
             f"{arch.name} cannot multiply {experts.dtype}: its fp8 is {arch.fp8}"
         )
 
 
-def _blocks(groups: Groups, x: Operand, weights: Operand, summed: bool = False) -> Blocks:
+def _blocks(
+    plan: Planner, groups: Groups, x: Operand, weights: Operand, summed: bool = False
+) -> Blocks:
     rows = next_power_of_2(groups.capacity)
     if groups.counts is not None:
         rows = min(rows, _ROUTED_ROWS)
     return choose_blocks(
-        *(rows, weights.stride, x.storage, weights.storage, x.data.itemsize, groups.arch),
+        *(rows, weights.stride, x.storage, weights.storage, x.data.itemsize, plan.arch),
         programs=ceil_div(FULL_GRID, groups.experts),
         summed=summed,
     )
 
 
-def _groups(experts: Experts, capacity: int, counts: torch.Tensor | None = None) -> Groups:
-    return Groups(experts.count, capacity, counts, experts.device, arch_of(experts.device))
-
-
-def run_up(
-    x: torch.Tensor,
-    scales: torch.Tensor | None,
+def plan_up(
+    plan: Planner,
+    x: Buffer,
+    scales: Buffer | None,
     experts: Experts,
     dtype: torch.dtype,
-    counts: torch.Tensor | None = None,
+    counts: Buffer | None = None,
 ) -> Operand:
-    """Each expert's activations `[E, rows, I]`, in the form that the second product takes."""
-    groups, w1 = _groups(experts, x.shape[-2], counts), experts._up.weights
-    given = as_operand(dense(x), None if scales is None else dense(scales))
-    rows = input_of(experts._up, given, groups, dtype)
-    hidden = x.new_empty((experts.count, groups.capacity, experts.intermediate), dtype=dtype)
-    blocks = _blocks(groups, rows, w1)
+    """Each expert's activations `[E, rows, I]`, as the second GEMM takes them."""
+    groups, w1 = Groups(experts.count, x.shape[-2], counts), experts._up.weights
+    given = as_operand(plan.dense(x), None if scales is None else plan.dense(scales))
+    rows = input_of(plan, experts._up, given, groups, dtype)
+    hidden = plan.empty((experts.count, groups.capacity, experts.intermediate), dtype)
+    blocks = _blocks(plan, groups, rows, w1)
     launch_groups(
-        *(_up_kernel, groups, blocks.rows, ceil_div(w1.stride, blocks.columns)),
+        *(plan, _up_kernel, groups, blocks.rows, ceil_div(w1.stride, blocks.columns)),
         *(rows, w1, hidden),
         threads=blocks.threads,
         WIDTH=experts.intermediate,
@@ -194,16 +199,16 @@ def run_up(
         ACTIVATION=experts.activation,
         BLOCKS=blocks,
     )
-    return input_of(experts._down, as_operand(hidden), groups, dtype)
+    return input_of(plan, experts._down, as_operand(hidden), groups, dtype)
 
 
-def _run_down(
-    hidden: Operand, experts: Experts, groups: Groups, out: torch.Tensor, add: bool
+def _plan_down(
+    plan: Planner, hidden: Operand, experts: Experts, groups: Groups, out: Buffer, add: bool
 ) -> None:
     w2, summed = experts._down.weights, experts.count // groups.experts
-    blocks = _blocks(groups, hidden, w2, summed > 1)
+    blocks = _blocks(plan, groups, hidden, w2, summed > 1)
     launch_groups(
-        *(_down_kernel, groups, blocks.rows, ceil_div(w2.stride, blocks.columns)),
+        *(plan, _down_kernel, groups, blocks.rows, ceil_div(w2.stride, blocks.columns)),
         *(hidden, w2, out),
         threads=blocks.threads,
         WIDTH=experts.hidden,
@@ -219,42 +224,56 @@ def _teams(experts: Experts, rows: int) -> int:
     return max(n for n in range(1, most + 1) if experts.count % n == 0)
 
 
-def run_shared(
-    x: torch.Tensor,
+def _cublas_down(out: Tensor, hidden: Tensor, w2: Tensor, accumulate: bool) -> None:
+    out.addmm_(hidden[0], w2[0].T, beta=int(accumulate))
+
+
+def plan_shared(
+    plan: Planner,
+    x: Buffer,
     experts: Experts,
-    out: torch.Tensor,
+    out: Buffer,
     *,
-    x_scales: torch.Tensor | None = None,
+    x_scales: Buffer | None = None,
     accumulate: bool,
 ) -> None:
     """Contiguous `out [m, D]` becomes, or gains, the sum of all experts on `x [m, D]`."""
-    hidden, w2 = run_up(x, x_scales, experts, out.dtype), experts._down.weights.data
-    whole, teams = _groups(experts, len(x))._replace(experts=1), _teams(experts, len(x))
+    hidden = plan_up(plan, x, x_scales, experts, out.dtype)
+    whole, teams = Groups(1, len(x), None), _teams(experts, len(x))
     if experts._by_cublas and len(x) > _CUBLAS_ROWS:
-        out.detach().addmm_(hidden.data[0], w2[0].detach().T, beta=int(accumulate))
+        plan.call(_cublas_down, out, hidden.data, experts._down.weights.data, accumulate)
     elif teams == 1:
-        _run_down(hidden, experts, whole, out, accumulate)
+        _plan_down(plan, hidden, experts, whole, out, accumulate)
     else:
-        terms = out.new_empty((teams, *out.shape), dtype=torch.float32)
-        _run_down(hidden, experts, whole._replace(experts=teams), terms, False)
+        terms = plan.empty((teams, *out.shape), torch.float32)
+        _plan_down(plan, hidden, experts, whole._replace(experts=teams), terms, False)
         launch_groups(
-            *(_sum_kernel, whole, 1, ceil_div(experts.hidden, _SUM_COLUMNS.value), terms, out),
+            *(
+                plan,
+                _sum_kernel,
+                whole,
+                1,
+                ceil_div(experts.hidden, _SUM_COLUMNS.value),
+                terms,
+                out,
+            ),
             WIDTH=experts.hidden,
             TERMS=teams,
             ADD=accumulate,
         )
 
 
-def run_routed(
-    tokens: torch.Tensor,
-    counts: torch.Tensor,
+def plan_routed(
+    plan: Planner,
+    tokens: Buffer,
+    counts: Buffer,
     experts: Experts,
     *,
-    token_scales: torch.Tensor | None = None,
+    token_scales: Buffer | None = None,
     dtype: torch.dtype,
-) -> torch.Tensor:
+) -> Buffer:
     """Expert `e` on `tokens[e, :counts[e]]`. No other row is read, or written in the result."""
-    hidden = run_up(tokens, token_scales, experts, dtype, counts)
-    out = torch.empty(tokens.shape, dtype=dtype, device=tokens.device)
-    _run_down(hidden, experts, _groups(experts, tokens.shape[1], counts), out, False)
+    hidden = plan_up(plan, tokens, token_scales, experts, dtype, counts)
+    out = plan.empty(tokens.shape, dtype)
+    _plan_down(plan, hidden, experts, Groups(experts.count, tokens.shape[1], counts), out, False)
     return out

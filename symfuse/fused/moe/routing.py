@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.group import Group
+from symfuse.runtime.calls.key import CallNumber, Composite
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.constant import Constant
-from symfuse.runtime.context import Context
 from symfuse.runtime.device import layout
 from symfuse.runtime.errors import HeapExhaustedError
 from symfuse.runtime.memory.heap import MAX_WORKSPACE
@@ -78,15 +79,25 @@ class Routes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DispatchHandle:
+class DispatchHandle(Composite):
     """What `combine` needs to undo a `dispatch`. It is opaque, and may be used more than once."""
 
-    _ctx: Context
-    _call_number: int
-    _shape: Shape
+    _context: str
+    _call: CallNumber | None
+    """None for a compiled dispatch, which cannot know it."""
+    _experts: int
     _max_tokens: int
     _tokens: int
     _routes: Routes
+
+
+def routed_on_node(group: Group, max_tokens: int) -> tuple[int, int]:
+    """The `max_tokens` and the number of ranks that routes are sized for.
+
+    A node dispatches among its own ranks, each of which brings the tokens of its clients.
+    """
+    clients = group.topology.home_clients
+    return max_tokens * max(map(len, clients)), len(clients)
 
 
 class Rounds(NamedTuple):
@@ -141,18 +152,20 @@ def moe_heap_size(
     return _heap_size(shape, max_tokens, hidden * dtype.itemsize)
 
 
-def plan_rounds(call: Call, shape: Shape, max_tokens: int, row_bytes: int, payload: int) -> Rounds:
+def plan_rounds(
+    plan: Planner, shape: Shape, max_tokens: int, row_bytes: int, payload: int
+) -> Rounds:
     """For tokens of `row_bytes` that take `payload` bytes on the wire."""
-    comm, record = call.comm, shape.record_bytes(payload)
+    comm, record = plan.comm, shape.record_bytes(payload)
     # Unquantised rows must fit too, or a dispatch would pass whose combine cannot.
     least = shape.header_bytes + shape.record_bytes(max(row_bytes, payload))
     if least > comm.programs * comm.slot_bytes:
         raise HeapExhaustedError(
-            f"{call.operation} sends tokens of {format_size(row_bytes)}, which do not fit this "
+            f"{plan.operation} sends tokens of {format_size(row_bytes)}, which do not fit this "
             f"heap's workspace: use heap_size='{_heap_size(shape, max_tokens, row_bytes) >> 20}MiB'"
             ", as moe_heap_size() says"
         )
-    channels = call.channels_for(shape.header_bytes + record)
+    channels = plan.channels_for(shape.header_bytes + record)
     programs = min(comm.programs // channels, max_tokens)
     return Rounds(programs, channels, max((comm.slot_bytes - shape.header_bytes) // record, 1))
 

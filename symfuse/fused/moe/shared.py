@@ -4,24 +4,36 @@ Without `gather` nothing crosses a link. With it, a rank sends its rows of the r
 peer, at one trip and one fence a tile, while its other programs go on multiplying.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import Output, check_tensor
-from symfuse.fused.gemm import FULL_GRID, Operand, choose_blocks, lines_from, store_tile, tile_at
-from symfuse.fused.moe.experts import BLOCK, BYTE_ELEMENTS, Experts
-from symfuse.fused.moe.mlp import check_experts, down_tile, run_shared, run_up
+from symfuse.fused.gemm import (
+    BLOCK,
+    FULL_GRID,
+    Operand,
+    choose_blocks,
+    lines_from,
+    store_tile,
+    tile_at,
+)
+from symfuse.fused.moe.experts import Experts, experts_term
+from symfuse.fused.moe.mlp import check_experts, down_tile, plan_shared, plan_up
+from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Out, Output, Request
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, shard_range
-from symfuse.runtime.spanning import may_span
 
 
 @triton.jit
@@ -74,8 +86,8 @@ def _down_gather_kernel(
     finish(link)
 
 
-def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tensor) -> None:
-    comm, w2 = call.comm, experts._down.weights
+def _down_gather(plan: Planner, hidden: Operand, experts: Experts, out: Buffer) -> None:
+    comm, w2 = plan.comm, experts._down.weights
     each = max(ceil_div(len(out), comm.world_size), 1)  # An empty call still meets its peers.
     blocks = choose_blocks(
         *(next_power_of_2(each), experts.hidden, hidden.storage, w2.storage),
@@ -83,17 +95,11 @@ def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tenso
         programs=min(comm.programs, FULL_GRID),
         area=min(comm.slot_bytes // out.itemsize, 128 * 128),
     )
-    channels = call.channels_for(blocks.rows * blocks.columns * out.itemsize)
-    call.launch(
+    channels = plan.channels_for(blocks.rows * blocks.columns * out.itemsize)
+    plan.launch(
         _down_gather_kernel,
         min(blocks.tiles(each, experts.hidden), comm.programs // channels),
         *(hidden, w2, out, len(out), each),
-        agreed={
-            "shape": tuple(out.shape),
-            "dtype": out.dtype,
-            "experts": (experts.count, experts.intermediate, experts.activation, experts.dtype),
-            "tile": (blocks.rows, blocks.columns),
-        },
         results=[out],
         channels=channels,
         threads=blocks.threads,
@@ -103,81 +109,82 @@ def _down_gather(call: Call, hidden: Operand, experts: Experts, out: torch.Tenso
     )
 
 
-def row_scales(x: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor | None:
-    """Checked scales, with a row for each row of `x`."""
-    if x.dtype in FLOATS:
-        if scales is not None:
-            raise ValueError(f"x is {x.dtype}, which takes no x_scales")
-        return None
-    if scales is None:
-        raise ValueError(f"x is {x.dtype}, which needs x_scales")
-    check_tensor("x_scales", scales, x.device, dtypes=[torch.float32])
-    shapes = [[1], [len(x), 1]]
-    if x.dtype != torch.int8:
-        shapes.append([len(x), ceil_div(x.shape[1], BLOCK)])
-    if list(scales.shape) not in shapes:
+def _check_scales(x: Buffer, scales: Buffer | None) -> None:
+    if (x.dtype in FLOATS) != (scales is None):
         raise ValueError(
-            f"x_scales has shape {list(scales.shape)}, but must be {' or '.join(map(str, shapes))}"
+            f"x is {x.dtype}, which {'needs' if scales is None else 'takes no'} x_scales"
         )
-    return scales.expand(len(x), scales.shape[-1])
+    if scales is not None:
+        check_tensor("x_scales", scales, None, dtypes=[torch.float32])
+        shapes = [[1], [len(x), 1]]
+        if x.dtype != torch.int8:
+            shapes.append([len(x), ceil_div(x.shape[1], BLOCK)])
+        if list(scales.shape) not in shapes:
+            allowed = " or ".join(map(str, shapes))
+            raise ValueError(f"x_scales has shape {list(scales.shape)}, but must be {allowed}")
 
 
-def _result_dtype(x: torch.Tensor, experts: object, out: torch.Tensor | None) -> torch.dtype:
-    if x.dtype in FLOATS:
-        return x.dtype
-    if out is not None:
-        check_tensor("out", out, x.device, dtypes=FLOATS)
-        return out.dtype
-    if isinstance(experts, Experts) and experts.dtype in FLOATS:
-        return experts.dtype
-    return torch.bfloat16
+@dataclass(frozen=True, kw_only=True)
+class SharedExpert(Request):
+    name = "shared_expert"
+    per_rank = ("addend",)
 
+    x: Buffer
+    experts: Experts
+    x_scales: Buffer | None = None
+    out: Out = None
+    addend: Buffer | None = None
+    """The caller's `out` again, as what the experts add to."""
+    gather: bool = False
 
-def check_shared(
-    x: torch.Tensor,
-    experts: Experts,
-    x_scales: torch.Tensor | None,
-    out: torch.Tensor | None,
-    device: torch.device,
-) -> tuple[torch.dtype, torch.Tensor | None]:
-    """The result's dtype, and the scales of `x`."""
-    check_tensor("x", x, device, dtypes=(*FLOATS, *BYTE_ELEMENTS))
-    dtype = _result_dtype(x, experts, out)
-    check_experts("experts", experts, device, dtype)
-    if x.dim() != 2 or x.shape[1] != experts.hidden:
-        raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {experts.hidden}]")
-    return dtype, row_scales(x, x_scales)
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the result."""
+        candidates = (getattr(it, "dtype", None) for it in (self.x, self.addend, self.experts))
+        return next((dtype for dtype in candidates if dtype in FLOATS), torch.bfloat16)  # type: ignore[return-value]
 
+    @property
+    def rows(self) -> slice:
+        """This rank's."""
+        return slice(*shard_range(len(self.x), self.group.world_size, self.group.rank))
 
-@may_span
-def shared_expert(
-    x: torch.Tensor,
-    experts: Experts,
-    ctx: Context,
-    *,
-    x_scales: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    gather: bool = False,
-) -> torch.Tensor:
-    """Add the sum of all `experts` on this rank's `shard_range` of `x` into those rows of `out`.
+    def check(self) -> None:
+        super().check()
+        x = self.x
+        check_tensor("x", x, None, dtypes=(*FLOATS, *BYTE_ELEMENTS))
+        check_experts("experts", self.experts, self.group, self.dtype)
+        if x.dim() != 2 or x.shape[1] != self.experts.hidden:
+            raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {self.experts.hidden}]")
+        _check_scales(x, self.x_scales)
+        if self.addend is not None:
+            check_tensor("out", self.addend, None, dtypes=[self.dtype], shape=x.shape)
 
-    `x [M, D]` is the same on all ranks, and `out [M, D]` is zeros if absent. A sum of `out` over
-    the ranks then counts each row once. With `gather`, every rank adds all rows instead.
-    `x_scales` are for an `x` that is already e4m3 or int8, as the fused norm leaves it.
-    """
-    with start_call(ctx, "shared_expert") as call:
-        dtype, scales = check_shared(x, experts, x_scales, out, ctx.device)
-        result = Output("out", out, x.shape, dtype, x.device)
-        if out is None:
-            result.buffer.zero_()
-        elif result.buffer is not out:
-            result.buffer.copy_(out.detach())
+    def outputs(self) -> list[Output]:
+        return [Output("out", self.out, self.x.shape, self.dtype)]
 
-        own = slice(*shard_range(len(x), ctx.world_size, ctx.rank))
-        scales = None if scales is None else scales[own]
-        if gather and ctx.world_size > 1:
-            _down_gather(call, run_up(x[own], scales, experts, dtype), experts, result.buffer)
+    def terms(self) -> dict[str, object]:
+        terms = {"shape": self.x.shape, **super().terms(), "experts": experts_term(self.experts)}
+        return terms | {
+            "x_scales": None if self.x_scales is None else self.x_scales.shape,
+            "out": self.dtype,
+        }
+
+    def start(self, plan: Planner, out: Buffer) -> tuple[Buffer, Buffer | None]:
+        """Put the addend in `out`. Return this rank's rows of `x`, and their scales."""
+        if self.addend is None:
+            plan.zero(out)
         else:
-            run_shared(x[own], experts, result.buffer[own], x_scales=scales, accumulate=True)
-        call.record("gather" if gather else "local", result.buffer.nbytes)
-        return result.deliver()
+            plan.copy(out, self.addend)
+        scales = self.x_scales
+        if scales is not None:
+            scales = scales.expand(len(self.x), scales.shape[-1])[self.rows]
+        return self.x[self.rows], scales
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        out, experts = outputs[0], self.experts
+        x, scales = self.start(plan, out)
+        if self.gather and self.group.world_size > 1:
+            _down_gather(plan, plan_up(plan, x, scales, experts, out.dtype), experts, out)
+        else:
+            plan_shared(plan, x, experts, out[self.rows], x_scales=scales, accumulate=True)
+        plan.record("gather" if self.gather else "local", out.nbytes)

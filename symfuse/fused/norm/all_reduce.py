@@ -1,19 +1,22 @@
 """All-reduce, residual, RMSNorm and quantisation, with all rows on every rank.
 
 At decode sizes it is one kernel and one trip, with each row split among several programs.
-Rows that keep most programs busy take `two_shot_norm.py`. Between the two, an all-reduce is
-followed by a norm that has the whole GPU to itself.
+Rows that keep most programs busy take `two_shot.py`. Between the two, an all-reduce is followed by
+a norm that has the whole GPU to itself.
 """
 
-import torch
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from symfuse.comms.all_reduce import all_reduce_costs, launch_all_reduce
-from symfuse.comms.arguments import dense, heap_offset
-from symfuse.comms.cost import Cost, choose, packets_cost
-from symfuse.comms.schedule import Route
-from symfuse.fused.norm.rmsnorm import Norm, NormCall, NormResult
+from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.all_reduce import DirectTwoShot, OneShot, Reduction, Relayed, TwoShot
+from symfuse.comms.cost import Cost, packets_cost
+from symfuse.fused.norm.request import NormRequest
+from symfuse.fused.norm.rmsnorm import Norm, NormJob
 from symfuse.fused.norm.split_rows import (
     load_parts,
     norm_part,
@@ -24,21 +27,15 @@ from symfuse.fused.norm.split_rows import (
     tile_of,
 )
 from symfuse.fused.norm.two_shot import launch_two_shot_norm, two_shot_norm_pays
-from symfuse.fused.outputs import OutLike
-from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
 from symfuse.fused.tiles import store_planes
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Output
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
-from symfuse.runtime.tape import scratch
-
-_STAGED = ("direct", "streamed")
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -56,73 +53,95 @@ def _one_shot_kernel(
     finish(link)
 
 
-def _costs(call: Call, x: torch.Tensor, one_shot: bool, mailed: bool) -> dict[str, Cost | str]:
-    """The all-reduce's, with a further launch wherever the norm needs one."""
-    comm, direct = call.comm, Route(pull=heap_offset(call, x) is not None)
-    costs = all_reduce_costs(comm, x.nbytes, direct, "x")
-    for name, cost in costs.items():
-        if isinstance(cost, Cost) and not (mailed and name in _STAGED):
-            costs[name] = cost._replace(launches=cost.launches + 1)
-    if one_shot:
-        costs["packets"] = packets_cost(comm, 0, x.nbytes * (comm.world_size - 1))
-    return costs
+class _Job(NamedTuple):
+    sum: Reduction
+    """Into a temporary, which only `_ThenNorm` needs."""
+    norm: NormJob
+
+    @property
+    def rows(self) -> int:
+        return self.sum.x.numel() // self.norm.planes.rows.width
 
 
-@repeatable
-@may_span
-def all_reduce_rmsnorm(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    ctx: Context,
-    *,
-    residual: torch.Tensor | None = None,
-    eps: float = 1e-6,
-    quant: QuantLike | None = None,
-    out: OutLike = None,
-    residual_out: torch.Tensor | None = None,
-    weight_offset: float = 0.0,
-    keep_normed: bool = False,
-    algorithm: str | None = None,
-) -> NormResult:
-    """Sum `x` over the ranks, add `residual`, then normalise and quantise every row.
+class _ThenNorm(Algorithm[_Job]):
+    """An all-reduce, and the norm in a launch of its own. Subclasses fuse the two where they can."""
 
-    `residual` has `x`'s shape and is the same on all ranks. The other arguments are those of
-    `reduce_scatter_rmsnorm`, and so are the bits of each row.
-    """
-    with start_call(ctx, "all_reduce_rmsnorm") as call:
-        comm = call.comm
-        count, _ = check_rows("x", x, ctx.device)
-        x = dense(x)
-        job = NormCall(
-            call,
-            x,
-            weight,
-            residual=residual,
-            residual_out=residual_out,
-            residual_shape=x.shape,
-            out=out,
-            out_leading=x.shape[:-1],
-            eps=eps,
-            weight_offset=weight_offset,
-            quant=quant,
-            keep_normed=keep_normed,
+    def __init__(self, all_reduce: Algorithm[Reduction]) -> None:
+        self.name, self._all_reduce = all_reduce.name, all_reduce
+
+    def unmet(self, plan: Planner, job: _Job) -> str | None:
+        return needs_heap("x", not self._all_reduce.unmet(plan, job.sum))
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        cost = self._all_reduce.cost(plan, job.sum)
+        return cost._replace(launches=cost.launches + 1)
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        self._all_reduce.launch(plan, job.sum)
+        job.norm.launch_on(plan, job.sum.out)
+
+
+class _OneShot(_ThenNorm):
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        if not split_rows(plan.comm, job.rows, job.sum.x):
+            return super().cost(plan, job)
+        return packets_cost(plan.comm, 0, job.sum.x.nbytes * (plan.comm.world_size - 1))
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        if not (rows := split_rows(plan.comm, job.rows, job.sum.x)):
+            return super().launch(plan, job)
+        plan.launch(
+            _one_shot_kernel,
+            max(job.rows, 1) * rows.parts,
+            *(job.sum.x, *job.norm.arguments(plan, rows), job.rows),
+            results=job.norm.results,
+            threads=threads_for(rows, plan.comm.world_size),
         )
-        one_shot = split_rows(comm, count, x)
-        mailed = two_shot_norm_pays(comm, count, job.norm.rows)
-        algorithm = choose(call, algorithm, x.nbytes, _costs(call, x, bool(one_shot), mailed))
-        if one_shot and algorithm == "packets":
-            call.launch(
-                _one_shot_kernel,
-                max(count, 1) * one_shot.parts,
-                *(x, *job.tiled(one_shot), count),
-                agreed={**job.agreed, "algorithm": algorithm},
-                results=job.results,
-                threads=threads_for(one_shot, ctx.world_size),
-            )
-        elif mailed and algorithm in _STAGED:
-            launch_two_shot_norm(call, x, job, algorithm)
-        else:
-            total = scratch(torch.empty_like(x))
-            launch_all_reduce(call, x, total, "sum", algorithm, job.agreed)
-            job.launch_on(total, comm.arch)
-        return job.deliver()
+
+
+class _TwoShot(_ThenNorm):
+    def __init__(self, all_reduce: TwoShot) -> None:
+        super().__init__(all_reduce)
+        self._route = all_reduce.route
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
+            return super().cost(plan, job)
+        return self._all_reduce.cost(plan, job.sum)
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
+            return super().launch(plan, job)
+        launch_two_shot_norm(plan, job.sum.x, job.norm, self._route(plan, job.sum).pull)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllReduceRmsNorm(NormRequest):
+    name = "all_reduce_rmsnorm"
+    algorithms = (
+        _OneShot(OneShot()),
+        _ThenNorm(Relayed()),
+        _TwoShot(DirectTwoShot()),
+        _TwoShot(TwoShot()),
+    )
+
+    x: Buffer
+    weight: Buffer
+    algorithm: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        check_rows("x", self.x)
+        self.check_norm(self.weight, self.outputs()[-1])
+
+    def outputs(self) -> list[Output]:
+        return self.norm_outputs(self.x, self.x.shape[:-1], self.x.shape)
+
+    def terms(self) -> dict[str, object]:
+        return {"shape": self.x.shape, **super().terms()}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        x = plan.dense(self.x)
+        total = Reduction(x, plan.empty(x.shape, x.dtype), "sum")
+        job = _Job(total, self.job(plan, self.weight, outputs))
+        launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)

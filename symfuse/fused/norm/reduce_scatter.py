@@ -5,14 +5,16 @@ A rank's links carry `(W - 1) / W` of `x` in, and with `gather` as much of the r
 A few rows travel as packets instead, at twice those bytes, and several programs share each.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import dense, heap_offset, shard_sizes
-from symfuse.comms.cost import Cost, choose, off_heap, packets_cost, scatter_cost, two_shot_cost
+from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.cost import Cost, packets_cost, scatter_cost, two_shot_cost
 from symfuse.comms.routes import (
     Chunk,
     count_of,
@@ -24,13 +26,9 @@ from symfuse.comms.routes import (
     stride,
 )
 from symfuse.comms.schedule import Parts, Route, Schedule
-from symfuse.fused.norm.rmsnorm import (
-    Norm,
-    NormCall,
-    NormResult,
-    add_norm_quantize,
-    load_norm_inputs,
-)
+from symfuse.comms.shards import shard_sizes
+from symfuse.fused.norm.request import NormRequest
+from symfuse.fused.norm.rmsnorm import Norm, NormJob, add_norm_quantize, load_norm_inputs
 from symfuse.fused.norm.split_rows import (
     gather_parts,
     load_parts,
@@ -41,11 +39,10 @@ from symfuse.fused.norm.split_rows import (
     threads_for,
     tile_of,
 )
-from symfuse.fused.outputs import OutLike
-from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import Rows, check_rows, plan_rows
+from symfuse.fused.rows import Rows, check_rows, divide_rows
 from symfuse.fused.tiles import Tile, collect_planes, load_rows, publish_planes, store_planes
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Output
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, pick
@@ -53,9 +50,8 @@ from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.prefetch import prefetch_run
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.startup.communicator import Communicator
 
 _PACKET_TOLL = 11  # A byte in packets holds a program up as long as this many plain ones: a fit.
 
@@ -127,127 +123,146 @@ def _packets_kernel(
     finish(link)
 
 
-def _costs(
-    comm: Communicator, job: NormCall, longest: int, gather: bool, direct: Route, split: Rows | None
-) -> dict[str, Cost | str]:
-    world, rows, result_bytes = comm.world_size, job.norm.rows, job.planes.row_bytes * gather
-    scattered, gathered = (longest * (world - 1) * n for n in (rows.padded_bytes, result_bytes))
-    through_owner = world * (rows.padded_bytes + result_bytes)
+class _Job(NamedTuple):
+    x: Buffer
+    norm: NormJob
+    shards: Parts
+    """In rows. The first is the longest."""
+    gather: bool
 
-    def by(route: Route) -> Cost:
-        cost = (
-            two_shot_cost(route, scattered, gathered) if gather else scatter_cost(route, scattered)
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """Of a row on its way to its owner, and on its way from there."""
+        planes = self.norm.planes
+        return planes.rows.padded_bytes, planes.row_bytes * self.gather
+
+    @property
+    def sent_bytes(self) -> tuple[int, int]:
+        """By a rank, on each of those ways."""
+        rows = self.shards.counts[0] * (len(self.shards.counts) - 1)
+        return rows * self.row_bytes[0], rows * self.row_bytes[1]
+
+    @property
+    def owner_bytes(self) -> int:
+        """That pass through a row's owner."""
+        return len(self.shards.counts) * sum(self.row_bytes)
+
+
+class _Packets(Algorithm[_Job]):
+    name = "packets"
+
+    def _split(self, plan: Planner, job: _Job) -> Any:
+        return split_rows(plan.comm, job.shards.counts[0], job.x)
+
+    def unmet(self, plan: Planner, job: _Job) -> str | None:
+        if job.gather and job.norm.planes.keep_unquantised and job.norm.planes.format:
+            return "it does not gather the unquantised rows too"
+        return None if self._split(plan, job) else "x has too many rows for it, or too long ones"
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        shots, parts = 1 + job.gather, self._split(plan, job).parts
+        cost = packets_cost(plan.comm, 0, sum(job.sent_bytes) / shots, shots)
+        return cost._replace(serial_bytes=_PACKET_TOLL * job.owner_bytes / parts)
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        rows = self._split(plan, job)
+        plan.launch(
+            _packets_kernel,
+            max(job.shards.counts[0], 1) * rows.parts,
+            *(job.x, *job.norm.arguments(plan, rows), job.shards),
+            results=job.norm.results,
+            threads=threads_for(rows, plan.comm.world_size),
+            GATHER=job.gather,
         )
-        return cost._replace(serial_bytes=through_owner)
-
-    costs: dict[str, Cost | str] = {
-        "packets": "x has too many rows for it, or too long ones",
-        "direct": by(direct) if direct != Route() else off_heap("x or a gathered out"),
-        "streamed": by(Route()),
-    }
-    if gather and job.norm.keep_normed and job.norm.format:
-        costs["packets"] = "it does not gather the unquantised rows too"
-    elif split:
-        packets = packets_cost(comm, 0, (scattered + gathered) / (1 + gather), shots=1 + gather)
-        costs["packets"] = packets._replace(serial_bytes=_PACKET_TOLL * through_owner / split.parts)
-    return costs
 
 
-def _tile(comm: Communicator, rows: Rows, longest: int, mailed: bool) -> tuple[Rows, int]:
+class _Streamed(Algorithm[_Job]):
+    name = "streamed"
+
+    def route(self, plan: Planner, job: _Job) -> Route:
+        return Route()
+
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        route, (scattered, gathered) = self.route(plan, job), job.sent_bytes
+        cost = (
+            two_shot_cost(route, scattered, gathered)
+            if job.gather
+            else scatter_cost(route, scattered)
+        )
+        return cost._replace(serial_bytes=job.owner_bytes)
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        route, longest, (inward, outward) = (
+            self.route(plan, job),
+            job.shards.counts[0],
+            job.row_bytes,
+        )
+        staged = max(0 if route.pull else inward, 0 if route.push else outward)
+        rows, threads = _tile(plan.comm, job.norm.planes.rows, longest, bool(staged))
+        grid = divide_rows(plan, longest, rows, staged)
+        plan.launch(
+            _reduce_scatter_rmsnorm_kernel,
+            grid.programs,
+            *(job.x, *job.norm.arguments(plan, rows), job.shards, grid.schedule),
+            results=job.norm.results,
+            channels=grid.channels,
+            threads=threads,
+            GATHER=job.gather,
+            ROUTE=route,
+        )
+
+
+class _Direct(_Streamed):
+    name = "direct"
+
+    def route(self, plan: Planner, job: _Job) -> Route:
+        return Route(plan.on_heap(job.x), job.gather and plan.on_heap(*job.norm.outputs[:-1]))
+
+    def unmet(self, plan: Planner, job: _Job) -> str | None:
+        return needs_heap("x or a gathered out", self.route(plan, job) != Route())
+
+    def launch(self, plan: Planner, job: _Job) -> None:
+        plan.share_places(x=job.x, out=job.norm.outputs[:-1] if self.route(plan, job).push else ())
+        super().launch(plan, job)
+
+
+def _tile(comm: Communicator, rows: Rows, longest: int, staged: bool) -> tuple[Rows, int]:
     """A tile and its threads. To keep memory busy, a program needs four rows' loads in flight."""
     if comm.world_size > 2:
         return rows, 512
     many = longest >= 4 * comm.programs * rows.per_tile
-    if many and not mailed and rows.block <= 8192 and rows.itemsize == 2:
+    if many and not staged and rows.block <= 8192 and rows.itemsize == 2:
         return replace(rows, per_tile=2 * rows.per_tile), 512
     return rows, 256
 
 
-@repeatable
-@may_span
-def reduce_scatter_rmsnorm(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    ctx: Context,
-    *,
-    residual: torch.Tensor | None = None,
-    eps: float = 1e-6,
-    quant: QuantLike | None = None,
-    gather: bool = False,
-    out: OutLike = None,
-    residual_out: torch.Tensor | None = None,
-    weight_offset: float = 0.0,
-    keep_normed: bool = False,
-    algorithm: str | None = None,
-) -> NormResult:
-    """Sum `x` over the ranks, add `residual`, then normalise and quantise this rank's rows.
+@dataclass(frozen=True, kw_only=True)
+class ReduceScatterRmsNorm(NormRequest):
+    name = "reduce_scatter_rmsnorm"
+    algorithms = (_Packets(), _Direct(), _Streamed())
 
-    Leading dimensions are flattened into rows, which `shard_range` divides among the ranks.
+    x: Buffer
+    weight: Buffer
+    gather: bool = False
+    algorithm: str | None = None
 
-    Args:
-        x: `[..., hidden]`, this rank's term of the sum.
-        weight: `[hidden]`. The norm multiplies by `weight + weight_offset`; Gemma's offset is 1.
-        residual: `[own rows, hidden]`. Pass it as `residual_out` too, to update it in place.
-        gather: return all rows of the values and scales, rather than this rank's.
-        out: a tensor, or `(values, scales)` with `quant`. Heap tensors spare the gather a copy.
-        keep_normed: also return the rows before quantisation.
-    """
-    with start_call(ctx, "reduce_scatter_rmsnorm") as call:
-        world, gather = ctx.world_size, bool(gather)
-        count, hidden = check_rows("x", x, ctx.device)
-        shards, x = Parts.adjacent(shard_sizes(count, world)), dense(x)
-        own = shards.counts[ctx.rank]
-        job = NormCall(
-            call,
-            x,
-            weight,
-            residual=residual,
-            residual_out=residual_out,
-            residual_shape=(own, hidden),
-            out=out,
-            out_leading=x.shape[:-1] if gather else (own,),
-            eps=eps,
-            weight_offset=weight_offset,
-            quant=quant,
-            keep_normed=keep_normed,
-        )
-        rows, planes = job.norm.rows, job.planes
+    @property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return shard_sizes(math.prod(self.x.shape[:-1]), self.group.world_size)
 
-        x_at, out_at = heap_offset(call, x), planes.heap_offsets(call) if gather else None
-        direct = Route(pull=x_at is not None, push=out_at is not None)
-        split = split_rows(call.comm, shards.counts[0], x)
-        costs = _costs(call.comm, job, shards.counts[0], gather, direct, split)
-        algorithm = choose(call, algorithm, x.nbytes, costs)
-        agreed = {**job.agreed, "gather": gather, "algorithm": algorithm}
-        if split and algorithm == "packets":
-            call.launch(
-                _packets_kernel,
-                max(shards.counts[0], 1) * split.parts,
-                *(x, *job.tiled(split), shards),
-                agreed=agreed,
-                results=job.results,
-                threads=threads_for(split, world),
-                GATHER=gather,
-            )
-            return job.deliver()
+    def check(self) -> None:
+        super().check()
+        check_rows("x", self.x)
+        self.check_norm(self.weight, self.outputs()[-1])
 
-        route = direct if algorithm == "direct" else Route()
-        places = {"x at": x_at, "out at": out_at} if algorithm == "direct" else {}
+    def outputs(self) -> list[Output]:
+        x, own = self.x, self.shard_sizes[self.group.rank]
+        return self.norm_outputs(x, x.shape[:-1] if self.gather else (own,), (own, x.shape[-1]))
 
-        staged_in = 0 if route.pull else rows.padded_bytes
-        staged_out = planes.row_bytes if gather and not route.push else 0
-        mailed = max(staged_in, staged_out)
-        rows, threads = _tile(call.comm, rows, shards.counts[0], bool(mailed))
-        plan = plan_rows(call, shards.counts[0], rows, mailed)
-        call.launch(
-            _reduce_scatter_rmsnorm_kernel,
-            plan.programs,
-            *(x, *job.tiled(rows), shards, plan.schedule),
-            agreed=agreed | places,
-            results=job.results,
-            channels=plan.channels,
-            threads=threads,
-            GATHER=gather,
-            ROUTE=route,
-        )
-        return job.deliver()
+    def terms(self) -> dict[str, object]:
+        return {"shape": self.x.shape, **super().terms()}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        x, norm = plan.dense(self.x), self.job(plan, self.weight, outputs)
+        job = _Job(x, norm, Parts.adjacent(self.shard_sizes), bool(self.gather))
+        launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)

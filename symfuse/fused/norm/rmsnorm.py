@@ -1,48 +1,33 @@
-"""What both fused norms share: their arguments, their result, and their arithmetic."""
+"""Device side: the residual, the norm and the quantisation, as every fused norm does them."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import Output, check_tensor, dense
 from symfuse.fused.local import begin_tile, launch_tiles
-from symfuse.fused.outputs import OutLike, Planes, check_disjoint, describe, resolve_quant
+from symfuse.fused.planes import Planes
 from symfuse.fused.quant.codec import load_given, quantize_tile
-from symfuse.fused.quant.formats import Format, QuantLike
-from symfuse.fused.rows import FLOATS, Matrix, Rows, planes_of, rows_of
+from symfuse.fused.quant.formats import Format
+from symfuse.fused.rows import Matrix, Rows
 from symfuse.fused.tiles import Tile, columns, first_column, load_rows, store_planes, store_rows
-from symfuse.runtime.arch import Arch
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.floats import narrow, widen
+from symfuse.runtime.launch.buffers import Buffer
 
 _EARLY_WEIGHT = tl.constexpr(4096)  # The longest that is loaded before the sum.
-
-
-@dataclass(frozen=True, slots=True)
-class NormResult:
-    values: torch.Tensor
-    """The normalised rows, quantised if asked."""
-    scales: torch.Tensor | None
-    """None without quantisation."""
-    residual: torch.Tensor
-    """The sum over ranks plus the residual: the next layer's residual."""
-    normed: torch.Tensor | None = None
-    """With `keep_normed`, the rows of `values` before quantisation."""
 
 
 class Norm(NamedTuple):
     """A kernel's view of the norm."""
 
-    weight: torch.Tensor
+    weight: Buffer
     weight_offset: float
     eps: float
-    residual: torch.Tensor | None
+    residual: Buffer | None
     residual_out: tl.tensor
-    given_scale: torch.Tensor | float
+    given_scale: Buffer | float
     rows: Rows
     format: Format | None
     keep_normed: bool
@@ -158,80 +143,23 @@ def _norm_kernel(
     store_planes(planes, row, tile, add_norm_quantize(rows, inputs, norm, row, tile, ARCH))
 
 
-class NormCall:
-    """A fused norm's checked arguments and its outputs."""
+class NormJob(NamedTuple):
+    """A norm's inputs and its outputs: the planes, then the new residual."""
 
-    def __init__(
-        self,
-        call: Call,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        *,
-        residual: torch.Tensor | None,
-        residual_out: torch.Tensor | None,
-        residual_shape: tuple[int, ...],
-        out: OutLike,
-        out_leading: tuple[int, ...],
-        eps: float,
-        weight_offset: float,
-        quant: QuantLike | None,
-        keep_normed: bool,
-    ) -> None:
-        device, hidden = x.device, x.shape[-1]
-        check_tensor("weight", weight, device, dtypes=FLOATS, shape=[hidden])
-        if residual is not None:
-            check_tensor("residual", residual, device, dtypes=[x.dtype], shape=residual_shape)
-            residual = dense(residual)
-        if not (0 <= eps < math.inf and math.isfinite(weight_offset)):
-            raise ValueError(
-                f"eps must be finite and not negative, and weight_offset finite: "
-                f"got {eps} and {weight_offset}"
-            )
-        fmt, given = (None, 1.0) if quant is None else resolve_quant(quant, device, call.comm.arch)
-        rows, weight = rows_of(hidden, x.itemsize, fmt), dense(weight)
-        reads = (x, residual)
-        self._keep_normed = bool(keep_normed)
-        self._residual = Output(
-            "residual_out", residual_out, residual_shape, x.dtype, device, reads=reads
-        )
-        self.planes = Planes(
-            out, out_leading, x, rows, fmt, given, reads=reads, keep_unquantised=self._keep_normed
-        )
-        self.results = [self._residual.buffer, *self.planes.buffers]
-        check_disjoint(weight, *self.results)
-        self.norm = Norm(
-            weight,
-            float(weight_offset),
-            float(eps),
-            residual,
-            self._residual.buffer,
-            given,
-            rows,
-            fmt,
-            self._keep_normed,
-        )
-        self.agreed: dict[str, object] = {
-            "shape": (*x.shape,),
-            "dtype": x.dtype,
-            "quant": describe(fmt, given),
-            "eps": float(eps),
-            "weight_offset": float(weight_offset),
-            "keep_normed": self._keep_normed,
-        }
+    norm: Norm
+    planes: Planes
+    outputs: Sequence[Buffer]
 
-    def tiled(self, rows: Rows) -> tuple[Norm, tuple[Matrix, ...]]:
-        """A kernel's views of the norm and of its planes, with another tile."""
-        shapes = (*planes_of(rows, self.norm.format), rows)
-        planes = zip(self.planes.matrices(), shapes, strict=False)
-        return self.norm._replace(rows=rows), tuple(m._replace(rows=shape) for m, shape in planes)
+    def arguments(self, plan: Planner, rows: Rows) -> tuple[Norm, tuple[Matrix, ...]]:
+        """A kernel's views of the norm and of its planes, with this tile."""
+        matrices = self.planes._replace(tile=rows).matrices(plan, self.outputs[:-1])
+        return self.norm._replace(rows=rows), matrices
 
-    def launch_on(self, total: torch.Tensor, arch: Arch) -> None:
+    @property
+    def results(self) -> list[Buffer]:
+        return [self.outputs[-1], *self.outputs[:-1]]
+
+    def launch_on(self, plan: Planner, total: Buffer) -> None:
         """Queue the norm of rows that this rank has summed already."""
-        args = self.norm, self.planes.matrices()
-        launch_tiles(_norm_kernel, total, self.norm.rows, args, arch, threads=512)
-
-    def deliver(self) -> NormResult:
-        values, scales, last = self.planes.deliver()
-        return NormResult(
-            values, scales, self._residual.deliver(), last if self._keep_normed else None
-        )
+        rows = self.norm.rows
+        launch_tiles(plan, _norm_kernel, total, rows, *self.arguments(plan, rows), threads=512)

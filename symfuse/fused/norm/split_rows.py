@@ -4,7 +4,6 @@ One program alone would spend longer on a row than the row spends on its way. Pr
 part `p % parts` of its rank's row `p // parts`.
 """
 
-import torch
 import triton
 import triton.language as tl
 
@@ -37,14 +36,15 @@ from symfuse.runtime.device.teams import (
     to_all_teams,
 )
 from symfuse.runtime.device.words import from_words, to_words
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.startup.communicator import Communicator
 
 _LEAST_BLOCK = 1024
 _MOST_PACKET_BYTES = 64 << 10  # Over all ranks, which one program's registers must hold.
 
 
-def split_rows(comm: Communicator, count: int, x: torch.Tensor) -> Rows | None:
+def split_rows(comm: Communicator, count: int, x: Buffer) -> Rows | None:
     """`count` rows of `x` in as many parts as there are programs for. None if they do not fit."""
     hidden = x.shape[-1]
     parts = min(packet_programs(comm) // max(count, 1), layout.MAX_SIBLINGS)

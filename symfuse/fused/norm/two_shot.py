@@ -4,11 +4,9 @@ The ranks hand out sums, not results: each needs the whole new residual, so that
 Every rank then normalises the sums straight from its mail.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import heap_offset, shard_sizes
 from symfuse.comms.reduction import reduce_into
 from symfuse.comms.routes import (
     Chunk,
@@ -21,16 +19,18 @@ from symfuse.comms.routes import (
     stride,
 )
 from symfuse.comms.schedule import Parts, Schedule
-from symfuse.fused.norm.rmsnorm import Norm, NormCall, add_residual, load_norm_inputs, norm_quantize
-from symfuse.fused.rows import Rows, plan_rows
+from symfuse.comms.shards import shard_sizes
+from symfuse.fused.norm.rmsnorm import Norm, NormJob, add_residual, load_norm_inputs, norm_quantize
+from symfuse.fused.rows import Rows, divide_rows
 from symfuse.fused.tiles import Tile, load_rows, store_planes
-from symfuse.runtime.call import Call
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
-from symfuse.runtime.startup.connect import Communicator
+from symfuse.runtime.startup.communicator import Communicator
 
 _MOST_TILE_BYTES = 16 << 10  # A program's registers hold two tiles, and their residuals.
 
@@ -112,16 +112,16 @@ def two_shot_norm_pays(comm: Communicator, count: int, rows: Rows) -> bool:
     return busy and tile_bytes <= min(comm.slot_bytes, _MOST_TILE_BYTES)
 
 
-def launch_two_shot_norm(call: Call, x: torch.Tensor, job: NormCall, algorithm: str) -> None:
-    rows, pull = job.norm.rows, algorithm == "direct"
-    shards = Parts.adjacent(shard_sizes(x.numel() // rows.width, call.comm.world_size))
-    plan = plan_rows(call, shards.counts[0], rows, rows.padded_bytes)
-    places = {"x at": heap_offset(call, x)} if pull else {}
-    call.launch(
+def launch_two_shot_norm(plan: Planner, x: Buffer, job: NormJob, pull: bool) -> None:
+    rows = job.planes.rows
+    shards = Parts.adjacent(shard_sizes(x.numel() // rows.width, plan.comm.world_size))
+    grid = divide_rows(plan, shards.counts[0], rows, rows.padded_bytes)
+    if pull:
+        plan.share_places(x=x)
+    plan.launch(
         _two_shot_norm_kernel,
-        plan.programs,
-        *(x, *job.tiled(rows), shards, plan.schedule),
-        agreed={**job.agreed, "algorithm": algorithm, **places},
+        grid.programs,
+        *(x, *job.arguments(plan, rows), shards, grid.schedule),
         results=job.results,
         threads=512,
         PULL=pull,

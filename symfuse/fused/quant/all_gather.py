@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import dense, gather_sizes
-from symfuse.comms.cost import choose
-from symfuse.comms.move import move_costs
+from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.cost import Cost, gather_cost
 from symfuse.comms.routes import Chunk, count_of, first_start, offset_of, stride
-from symfuse.comms.schedule import Parts, Schedule
-from symfuse.fused.outputs import OutLike, Planes, describe, resolve_quant
+from symfuse.comms.schedule import Parts, Route, Schedule
+from symfuse.comms.shards import gather_sizes, gathered_size
+from symfuse.fused.planes import Outs, Planes, deliver_planes, quant_term, resolve_quant
 from symfuse.fused.quant.codec import load_given, quantize_tile
-from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import check_rows, plan_rows, rows_of
+from symfuse.fused.quant.formats import QuantLike, as_quant
+from symfuse.fused.rows import check_rows, divide_rows
 from symfuse.fused.tiles import Tile, collect_planes, load_rows, publish_planes
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Output, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -61,51 +62,108 @@ def _all_gather_quant_kernel(
     finish(link)
 
 
-@repeatable
-@may_span
-def all_gather_quant(
-    x: torch.Tensor,
-    ctx: Context,
-    *,
-    quant: QuantLike,
-    sizes: Sequence[int] | None = None,
-    out: OutLike = None,
-    algorithm: str | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`quantize(all_gather(x, ctx, sizes=sizes), quant)`, with only quantised rows on the links."""
-    with start_call(ctx, "all_gather_quant") as call:
-        _, hidden = check_rows("x", x, ctx.device)
-        if x.dim() < 2:
-            raise ValueError(f"x must have rows to gather, got shape {list(x.shape)}")
-        sizes = gather_sizes(call, sizes, x.shape[0])
-        fmt, given = resolve_quant(quant, ctx.device, call.comm.arch)
-        x, rows = dense(x), rows_of(hidden, x.itemsize, fmt)
-        leading = (sum(sizes), *x.shape[1:-1])
-        planes = Planes(out, leading, x, rows, fmt, given, reads=[x])
-        shards = Parts.adjacent([size * math.prod(leading[1:]) for size in sizes])
+class _Gather(NamedTuple):
+    x: Buffer
+    given_scale: Buffer | float
+    planes: Planes
+    outputs: Sequence[Buffer]
+    shards: Parts
+    """In rows."""
 
-        longest, out_at = max(shards.counts), planes.heap_offsets(call)
-        costs = move_costs(call.comm, longest * planes.row_bytes, out_at is not None)
-        del costs["packets"]
-        algorithm = choose(call, algorithm, math.prod(leading) * hidden * x.itemsize, costs)
-        push = algorithm == "direct"
-        plan = plan_rows(call, longest, rows, 0 if push else planes.row_bytes)
-        call.launch(
+
+class _Streamed(Algorithm[_Gather]):
+    name, push = "streamed", False
+
+    def cost(self, plan: Planner, job: _Gather) -> Cost:
+        sent = max(job.shards.counts) * job.planes.row_bytes * (plan.comm.world_size - 1)
+        return gather_cost(Route(push=self.push), sent)
+
+    def launch(self, plan: Planner, job: _Gather) -> None:
+        planes, staged_bytes = job.planes, 0 if self.push else job.planes.row_bytes
+        grid = divide_rows(plan, max(job.shards.counts), planes.rows, staged_bytes)
+        plan.launch(
             _all_gather_quant_kernel,
-            plan.programs,
-            *(x, planes.matrices(), given, shards, plan.schedule),
-            agreed={
-                "shape": (*leading, hidden),
-                "dtype": x.dtype,
-                "sizes": sizes,
-                "quant": describe(fmt, given),
-                "algorithm": algorithm,
-                "out at": out_at if push else None,
-            },
-            results=planes.buffers,
-            channels=plan.channels,
-            PUSH=push,
-            ROWS=rows,
-            FORMAT=fmt,
+            grid.programs,
+            *(
+                job.x,
+                planes.matrices(plan, job.outputs),
+                job.given_scale,
+                job.shards,
+                grid.schedule,
+            ),
+            results=job.outputs,
+            channels=grid.channels,
+            PUSH=self.push,
+            ROWS=planes.rows,
+            FORMAT=planes.format,
         )
-        return planes.deliver_quantised()
+
+
+class _Direct(_Streamed):
+    name, push = "direct", True
+
+    def unmet(self, plan: Planner, job: _Gather) -> str | None:
+        return needs_heap("out", plan.on_heap(*job.outputs))
+
+    def launch(self, plan: Planner, job: _Gather) -> None:
+        plan.share_places(out=job.outputs)
+        super().launch(plan, job)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllGatherQuant(Request):
+    name = "all_gather_quant"
+    algorithms = (_Direct(), _Streamed())
+
+    x: Buffer
+    quant: QuantLike
+    sizes: Sequence[int] | None = None
+    out: Outs = None
+    algorithm: str | None = None
+
+    @property
+    def shard_sizes(self) -> tuple[int, ...]:
+        return gather_sizes(self.sizes, len(self.x), self.group)
+
+    @property
+    def shards(self) -> Parts:
+        """In rows."""
+        return Parts.adjacent([size * math.prod(self.x.shape[1:-1]) for size in self.shard_sizes])
+
+    @property
+    def planes(self) -> Planes:
+        x, (fmt, _) = self.x, resolve_quant(self.quant, self.group)
+        return Planes.of(
+            x, (gathered_size(self.sizes, x.shape[0], self.group), *x.shape[1:-1]), fmt
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.shards.counts) * self.x.shape[-1] * self.x.itemsize
+
+    def check(self) -> None:
+        super().check()
+        check_rows("x", self.x)
+        if self.x.dim() < 2:
+            raise ValueError(f"x must have rows to gather, got shape {list(self.x.shape)}")
+        gather_sizes(self.sizes, len(self.x), self.group)
+        as_quant(self.quant)
+
+    def outputs(self) -> list[Output]:
+        return self.planes.outputs(self.out, reads=[self.x])
+
+    def terms(self) -> dict[str, object]:
+        return {
+            "shape": (*self.planes.leading, self.x.shape[-1]),
+            **super().terms(),
+            "quant": quant_term(self.quant, self.group),
+            "sizes": self.shard_sizes,
+        }
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        _, given = resolve_quant(self.quant, self.group)
+        job = _Gather(plan.dense(self.x), given, self.planes, outputs, self.shards)
+        launch_best(plan, self.algorithms, job, self.algorithm, self.nbytes)
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        return deliver_planes(outputs, self.quant, self.out, by)

@@ -4,34 +4,37 @@ A rank quantises even the terms and sums that it keeps, so every rank gets the s
 row's bits do not depend on which rank owns it.
 """
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms import all_reduce as exact
-from symfuse.comms.arguments import Output, check_tensor, dense, shard_sizes
-from symfuse.comms.cost import choose, two_shot_cost
+from symfuse.comms.algorithm import Algorithm, launch_best
+from symfuse.comms.all_reduce import AllReduce
+from symfuse.comms.cost import Cost, two_shot_cost
 from symfuse.comms.routes import Chunk, count_of, first_start, offset_of, stride
 from symfuse.comms.schedule import Parts, Route, Schedule
-from symfuse.fused.outputs import describe, resolve_quant
+from symfuse.comms.shards import shard_sizes
+from symfuse.fused.planes import quant_term
 from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
-from symfuse.fused.quant.formats import Format, QuantLike
-from symfuse.fused.rows import FLOATS, MAX_HIDDEN, Matrix, plan_rows, planes_of, rows_of
+from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of
+from symfuse.fused.rows import FLOATS, MAX_HIDDEN, Matrix, divide_rows, planes_of, rows_of
 from symfuse.fused.tiles import Tile, load_rows, read_planes, stage_planes, store_rows
-from symfuse.runtime.call import Call
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.reduce import average
+from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.parameters import Pointer
-from symfuse.runtime.repeat import repeatable
-from symfuse.runtime.spanning import may_span
+from symfuse.runtime.sizes import round_up
 
-_CUT = 8192  # Rows that are too long for one program are cut into chunks of this length.
+_CUT = 8192  # Rows that are too long for one program are cut to this length.
 
 
 @triton.jit
@@ -86,79 +89,81 @@ def _all_reduce_quant_kernel(
     finish(link)
 
 
-def _launch(
-    call: Call, x: torch.Tensor, out: torch.Tensor, op: str, fmt: Format, agreed: dict[str, object]
-) -> None:
-    """`x` and `out` are dense and 2-D."""
-    rows = rows_of(x.shape[1], x.itemsize, fmt)
-    shapes = planes_of(rows, fmt)
-    dtypes = (fmt.element.dtype, fmt.scale_dtype)
-    planes = tuple(Matrix(Pointer(0, t), 1, shape) for t, shape in zip(dtypes, shapes, strict=True))
-    shards = Parts.adjacent(shard_sizes(len(x), call.comm.world_size))
-    plan = plan_rows(call, shards.counts[0], rows, sum(shape.padded_bytes for shape in shapes))
-    call.launch(
-        _all_reduce_quant_kernel,
-        plan.programs,
-        *(x, out, planes, shards, plan.schedule),
-        agreed=agreed,
-        results=[out],
-        channels=plan.channels,
-        OP=op,
-        ROWS=rows,
-        FORMAT=fmt,
-    )
+class _Reduction(NamedTuple):
+    """`x` and `out` are matrices."""
+
+    x: Buffer
+    out: Buffer
+    op: str
+    format: Format
 
 
-def check_quantised(
-    call: Call, x: torch.Tensor, op: str, quant: QuantLike
-) -> tuple[Format, dict[str, Any]]:
-    """The format on the wire, and the terms that ranks must agree on."""
-    check_tensor("x", x, call.comm.device, dtypes=FLOATS)
-    fmt, given = resolve_quant(quant, call.comm.device, call.comm.arch)
-    if op not in ("sum", "avg"):
-        raise ValueError(f"with quant, op must be 'sum' or 'avg', got {op!r}")
-    if fmt.element.bits != 8 or fmt.scaling == "static":
-        raise ValueError(
-            "all_reduce's quant must be fp8_per_token, fp8_per_group, int8_per_token or mxfp8"
+class _TwoShot(Algorithm[_Reduction]):
+    name = "streamed"
+
+    def cost(self, plan: Planner, job: _Reduction) -> Cost:
+        half = job.x.numel() * (plan.comm.world_size - 1) / plan.comm.world_size
+        return two_shot_cost(Route(), half, half)
+
+    def launch(self, plan: Planner, job: _Reduction) -> None:
+        x, out, op, fmt = job
+        rows = rows_of(x.shape[1], x.itemsize, fmt)
+        tiles, dtypes = planes_of(rows, fmt), (fmt.element.dtype, fmt.scale_dtype)
+        planes = tuple(
+            Matrix(Pointer(0, t), 1, tile) for t, tile in zip(dtypes, tiles, strict=True)
         )
-    return fmt, {"shape": (*x.shape,), "dtype": x.dtype, "op": op, "quant": describe(fmt, given)}
+        shards = Parts.adjacent(shard_sizes(len(x), plan.comm.world_size))
+        grid = divide_rows(plan, shards.counts[0], rows, sum(tile.padded_bytes for tile in tiles))
+        plan.launch(
+            _all_reduce_quant_kernel,
+            grid.programs,
+            *(x, out, planes, shards, grid.schedule),
+            results=[out],
+            channels=grid.channels,
+            OP=op,
+            ROWS=rows,
+            FORMAT=fmt,
+        )
 
 
-def row_lengths(x: torch.Tensor) -> tuple[int, int]:
-    """Of `x`'s rows, and of the rows that are quantised."""
-    hidden = max(x.shape[-1], 1) if x.dim() else 1
-    return hidden, hidden if hidden <= MAX_HIDDEN else _CUT
+@dataclass(frozen=True, kw_only=True)
+class AllReduceQuant(AllReduce):
+    algorithms = (_TwoShot(),)  # type: ignore[assignment]
 
+    quant: QuantLike
 
-@repeatable
-@may_span
-def all_reduce(
-    x: torch.Tensor,
-    ctx: Context,
-    *,
-    op: str = "sum",
-    quant: QuantLike | None = None,
-    out: torch.Tensor | None = None,
-    algorithm: str | None = None,
-) -> torch.Tensor:
-    """Reduce `x` over the ranks with "sum", "avg", "min" or "max". `out=x` works in place.
+    @property
+    def format(self) -> Format:
+        return format_of(as_quant(self.quant), self.group.arch)
 
-    `quant` sends 8-bit values, at some cost in accuracy. The result has `x`'s dtype all the same.
-    """
-    if quant is None:
-        return exact.all_reduce(x, ctx, op, out, algorithm)
-    with start_call(ctx, "all_reduce") as call:
-        fmt, agreed = check_quantised(call, x, op, quant)
-        x = dense(x)
-        result = Output("out", out, x.shape, x.dtype, x.device, reads=[x])
-        half = x.numel() * (ctx.world_size - 1) / ctx.world_size
-        choose(call, algorithm, x.nbytes, {"streamed": two_shot_cost(Route(), half, half)})
+    def check(self) -> None:
+        check_tensor("x", self.x, None, dtypes=FLOATS)
+        super().check()
+        if self.op not in ("sum", "avg"):
+            raise ValueError(f"with quant, op must be 'sum' or 'avg', got {self.op!r}")
+        if self.format.element.bits != 8 or self.format.is_static:
+            raise ValueError(
+                "all_reduce's quant must be fp8_per_token, fp8_per_group, int8_per_token or mxfp8"
+            )
 
-        hidden, width = row_lengths(x)
-        if hidden % width == 0:
-            _launch(call, x.view(-1, width), result.buffer.view(-1, width), op, fmt, agreed)
-        else:
-            padded = torch.nn.functional.pad(x.detach(), (0, -hidden % width))
-            _launch(call, padded.view(-1, width), padded.view(-1, width), op, fmt, agreed)
-            result.buffer.detach().copy_(padded[..., :hidden])
-        return result.deliver()
+    def terms(self) -> dict[str, object]:
+        return {**super().terms(), "quant": quant_term(self.quant, self.group)}
+
+    @contextmanager
+    def as_rows(self, plan: Planner, out: Buffer) -> Iterator[tuple[Buffer, Buffer]]:
+        """`x` and `out` as matrices of the rows that are quantised, for the steps of the block."""
+        hidden = max(self.x.shape[-1], 1) if self.x.dim() else 1
+        count, width = out.numel() // hidden, hidden if hidden <= MAX_HIDDEN else _CUT
+        x, out = plan.dense(self.x).view(count, hidden), out.view(count, hidden)
+        source, target = x, out
+        if hidden % width:
+            source = target = plan.zero(plan.empty((count, round_up(hidden, width)), x.dtype))
+            plan.copy(source[:, :hidden], x)
+        shape = source.numel() // width, width
+        yield source.view(*shape), target.view(*shape)
+        plan.copy(out, target[:, :hidden])
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        with self.as_rows(plan, outputs[0]) as (x, out):
+            job = _Reduction(x, out, self.op, self.format)
+            launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)

@@ -3,11 +3,12 @@
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
 from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
+from symfuse.runtime.calls.key import Composite
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.errors import UnsupportedDeviceError
 
@@ -38,6 +39,7 @@ E4M3FNUZ = Element("e4m3fnuz", torch.float8_e4m3fnuz, 240.0, mantissa=3, bias=8,
 E2M1 = Element("e2m1", torch.uint8, 6.0, bits=4, mantissa=1, bias=1)
 INT8 = Element("int8", torch.int8, 127.0)
 _E4M3 = {element.dtype: element for element in (E4M3FN, E4M3FNUZ)}
+BYTE_ELEMENTS = {**_E4M3, INT8.dtype: INT8}
 
 Scaling = Literal["static", "fp32", "e8m0", "ue8m0", "e4m3"]
 """How scales are found and stored. "ue8m0" packs four "e8m0" into an int32."""
@@ -54,6 +56,11 @@ class Format:
     layout: str = "row_major"
     e4m3: ClassVar[Element] = E4M3FN
     """The type of "e4m3" scales."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether its one scale is given, so that a result has no plane of scales."""
+        return self.scaling == "static"
 
     @property
     def least_scale(self) -> float:
@@ -73,20 +80,32 @@ class Format:
         return self.group * (4 if self.scaling == "ue8m0" else 1)
 
 
-# E4M3FN in an fp8_* format stands for the device's own e4m3.
-_FORMATS: dict[str, tuple[Format, tuple[str, ...]]] = {
-    "fp8_per_token": (Format(E4M3FN, "fp32"), ()),
-    "fp8_per_group": (Format(E4M3FN, "fp32", 128), ("column_major",)),
-    "fp8_static": (Format(E4M3FN, "static"), ()),
-    "int8_per_token": (Format(INT8, "fp32"), ()),
-    "mxfp8": (Format(E4M3FN, "e8m0", 32), ("swizzled",)),
-    "mxfp4": (Format(E2M1, "e8m0", 32), ("swizzled",)),
-    "nvfp4": (Format(E2M1, "e4m3", 16), ("swizzled",)),
+class _Entry(NamedTuple):
+    format: Format
+    layouts: tuple[str, ...] = ()
+    """Of the scales, beside "row_major"."""
+    own_e4m3: bool = False
+    """Whether its element is the device's own e4m3, or the one that `Quant.dtype` names."""
+    takes_scale: bool = False
+    takes_ue8m0: bool = False
+
+
+_FORMATS = {
+    "fp8_per_token": _Entry(Format(E4M3FN, "fp32"), own_e4m3=True),
+    "fp8_per_group": _Entry(
+        Format(E4M3FN, "fp32", 128), ("column_major",), own_e4m3=True, takes_ue8m0=True
+    ),
+    "fp8_static": _Entry(Format(E4M3FN, "static"), own_e4m3=True, takes_scale=True),
+    "int8_per_token": _Entry(Format(INT8, "fp32")),
+    "mxfp8": _Entry(Format(E4M3FN, "e8m0", 32), ("swizzled",)),
+    "mxfp4": _Entry(Format(E2M1, "e8m0", 32), ("swizzled",)),
+    "nvfp4": _Entry(Format(E2M1, "e4m3", 16), ("swizzled",), takes_scale=True),
 }
+_STATIC = tuple(name for name, entry in _FORMATS.items() if entry.format.is_static)
 
 
 @dataclass(frozen=True, eq=False)
-class Quant:
+class Quant(Composite):
     """A quantisation format with its options. Where no option is needed, the name will do.
 
     Args:
@@ -107,14 +126,15 @@ class Quant:
     def __post_init__(self) -> None:
         if self.name not in _FORMATS:
             raise ValueError(f"unknown quant {self.name!r}: use one of {', '.join(_FORMATS)}")
-        layouts = ("row_major", *_FORMATS[self.name][1])
+        entry = _FORMATS[self.name]
+        layouts = ("row_major", *entry.layouts)
         if self.layout not in layouts:
             raise ValueError(
                 f"{self.name} has the scale layout {' or '.join(layouts)}, not {self.layout!r}"
             )
-        if self.ue8m0 and self.name != "fp8_per_group":
+        if self.ue8m0 and not entry.takes_ue8m0:
             raise ValueError(f"ue8m0 is an option of fp8_per_group, not of {self.name}")
-        if self.dtype is not None and not (self.name.startswith("fp8_") and self.dtype in _E4M3):
+        if self.dtype is not None and not (entry.own_e4m3 and self.dtype in _E4M3):
             raise ValueError(
                 f"dtype names an fp8_* format's e4m3 ({' or '.join(map(str, _E4M3))}), "
                 f"got {self.dtype} for {self.name}"
@@ -124,9 +144,9 @@ class Quant:
     def _check_scale(self) -> None:
         scale = self.scale
         if scale is None:
-            if self.name == "fp8_static":
-                raise ValueError("fp8_static needs its scale: Quant('fp8_static', scale=...)")
-        elif self.name not in ("fp8_static", "nvfp4"):
+            if self.name in _STATIC:
+                raise ValueError(f"{self.name} needs its scale: Quant({self.name!r}, scale=...)")
+        elif not _FORMATS[self.name].takes_scale:
             raise ValueError(f"{self.name} finds its own scales, and takes no scale")
         elif isinstance(scale, torch.Tensor):
             if scale.dtype != torch.float32 or scale.numel() != 1:
@@ -150,7 +170,12 @@ def as_quant(quant: QuantLike) -> Quant:
 
 def scale_aside(quant: QuantLike) -> Quant:
     """For callers that do not need fp8_static's scale, and so accept its bare name."""
-    return Quant("fp8_static", 1.0) if quant == "fp8_static" else as_quant(quant)
+    return Quant(quant, 1.0) if isinstance(quant, str) and quant in _STATIC else as_quant(quant)
+
+
+def static_scale(quant: QuantLike) -> float | torch.Tensor | None:
+    """The scale of a format that finds none of its own."""
+    return quant.scale if isinstance(quant, Quant) and quant.name in _STATIC else None
 
 
 def format_of(quant: Quant, arch: Arch) -> Format:
@@ -159,8 +184,8 @@ def format_of(quant: Quant, arch: Arch) -> Format:
 
 @cache
 def _resolve(name: str, layout: str, ue8m0: bool, dtype: torch.dtype | None, arch: Arch) -> Format:
-    fmt = replace(_FORMATS[name][0], layout=layout)
-    if name.startswith("fp8_"):
+    fmt = replace(_FORMATS[name].format, layout=layout)
+    if _FORMATS[name].own_e4m3:
         if (dtype := dtype or arch.fp8) is None:
             raise UnsupportedDeviceError(
                 f"{arch.name} has no fp8 of its own for {name}. To round in software, name one: "

@@ -1,18 +1,24 @@
 """Quantising and dequantising on one rank, with the arithmetic of the fused operations."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.arguments import check_tensor, dense
 from symfuse.fused.local import begin_tile, launch_tiles
-from symfuse.fused.outputs import Planes, as_matrix, resolve_quant, scales_geometry
+from symfuse.fused.planes import Planes, as_matrix, deliver_planes, resolve_quant
 from symfuse.fused.quant.codec import dequantize_tile, load_given, quantize_tile
-from symfuse.fused.quant.formats import QuantLike, scale_aside
+from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of, scale_aside
 from symfuse.fused.rows import MAX_HIDDEN, check_rows, planes_of, rows_of
 from symfuse.fused.tiles import load_matrix, load_rows, store_planes, store_rows
-from symfuse.runtime.arch import arch_of
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Output, Request
 from symfuse.runtime.device.floats import widen
+from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -49,43 +55,85 @@ def _dequantize_kernel(
     )
 
 
-def quantize(x: torch.Tensor, quant: QuantLike) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantise `x` along its last dimension, and return `(values, scales)`."""
-    _, hidden = check_rows("x", x, None)
-    arch = arch_of(x.device)
-    fmt, given = resolve_quant(quant, x.device, arch)
-    rows = rows_of(hidden, x.itemsize, fmt)
-    planes = Planes(None, x.shape[:-1], x, rows, fmt, given)
-    launch_tiles(_quantize_kernel, dense(x), rows, (planes.matrices(), given), arch, FORMAT=fmt)
-    return planes.deliver_quantised()
+def quantize_rows(
+    plan: Planner, x: Buffer, fmt: Format | None, given: Buffer | float, outputs: Sequence[Buffer]
+) -> None:
+    planes = Planes.of(x, x.shape[:-1], fmt)
+    matrices = planes.matrices(plan, outputs)
+    launch_tiles(plan, _quantize_kernel, plan.dense(x), planes.rows, matrices, given, FORMAT=fmt)
 
 
-def dequantize(values: torch.Tensor, scales: torch.Tensor, quant: QuantLike) -> torch.Tensor:
-    """The float32 tensor that `values` and `scales` stand for."""
-    check_tensor("values", values, None)
-    device, arch = values.device, arch_of(values.device)
-    fmt, given = resolve_quant(scale_aside(quant), device, arch)
-    check_tensor("values", values, device, dtypes=[fmt.element.dtype])
-    hidden = values.shape[-1] * (8 // fmt.element.bits) if values.dim() else 0
-    if not 1 <= hidden <= MAX_HIDDEN:
-        raise ValueError(f"rows must have 1 to {MAX_HIDDEN} values, got shape {list(values.shape)}")
-    leading, rows = values.shape[:-1], rows_of(hidden, 4, fmt)
-    shapes = planes_of(rows, fmt)
+def dequantize_rows(
+    plan: Planner, planes: Sequence[Buffer], fmt: Format, given: Buffer | float, out: Buffer
+) -> None:
+    """`planes` are laid out as `quantize_rows` leaves them."""
+    rows = rows_of(out.shape[-1], out.itemsize, fmt)
+    matrices = tuple(map(as_matrix, planes, planes_of(rows, fmt)))
+    launch_tiles(plan, _dequantize_kernel, out, rows, matrices, given, FORMAT=fmt)
 
-    planes = [as_matrix(dense(values), shapes[0])]
-    if fmt.scaling == "static":
-        check_tensor("scales", scales, device, dtypes=[torch.float32])
-        if scales.numel() != 1:
-            raise ValueError(f"fp8_static has one scale, got shape {list(scales.shape)}")
-        given = scales
-    else:
-        shape, strides = scales_geometry(leading, shapes[1], fmt)
-        check_tensor("scales", scales, device, dtypes=[fmt.scale_dtype], shape=shape)
-        if strides is None:
-            scales = dense(scales)
-        elif scales.stride() != strides:
-            scales = scales.new_empty_strided(shape, strides).copy_(scales)
-        planes.append(as_matrix(scales, shapes[1]))
-    out = torch.empty((*leading, hidden), dtype=torch.float32, device=device)
-    launch_tiles(_dequantize_kernel, out, rows, (tuple(planes), given), arch, FORMAT=fmt)
-    return out
+
+@dataclass(frozen=True, kw_only=True)
+class Quantize(Request):
+    name, is_collective = "quantize", False
+
+    x: Buffer
+    quant: QuantLike
+
+    def check(self) -> None:
+        super().check()
+        check_rows("x", self.x)
+        as_quant(self.quant)
+
+    def outputs(self) -> list[Output]:
+        fmt, _ = resolve_quant(self.quant, self.group)
+        return Planes.of(self.x, self.x.shape[:-1], fmt).outputs()
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        quantize_rows(plan, self.x, *resolve_quant(self.quant, self.group), outputs)
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        return deliver_planes(outputs, self.quant, None, by)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dequantize(Request):
+    name, is_collective = "dequantize", False
+
+    values: Buffer
+    scales: Buffer
+    quant: QuantLike
+
+    @property
+    def format(self) -> Format:
+        return format_of(scale_aside(self.quant), self.group.arch)
+
+    @property
+    def hidden(self) -> int:
+        packed = 8 // self.format.element.bits
+        return self.values.shape[-1] * packed if self.values.dim() else 0
+
+    def check(self) -> None:
+        super().check()
+        check_tensor("values", self.values, None, dtypes=[self.format.element.dtype])
+        if not 1 <= self.hidden <= MAX_HIDDEN:
+            shape = list(self.values.shape)
+            raise ValueError(f"rows must have 1 to {MAX_HIDDEN} values, got shape {shape}")
+        check_tensor("scales", self.scales, None, dtypes=[self.format.scale_dtype])
+        if self.format.is_static and self.scales.numel() != 1:
+            raise ValueError(f"fp8_static has one scale, got shape {list(self.scales.shape)}")
+
+    def outputs(self) -> list[Output]:
+        return [Output("out", None, (*self.values.shape[:-1], self.hidden), torch.float32)]
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        fmt, values, scales, [out] = self.format, plan.dense(self.values), self.scales, outputs
+        if fmt.is_static:
+            return dequantize_rows(
+                plan, [values], fmt, plan.clone(scales) if scales.lazy else scales, out
+            )
+        wanted = Planes.of(out, out.shape[:-1], fmt).outputs()[1]
+        check_tensor("scales", scales, None, shape=wanted.shape)
+        if not scales.is_dense(wanted.strides):
+            scales = plan.copy(plan.empty(scales.shape, scales.dtype, wanted.strides), scales)
+        _, given = resolve_quant(self.quant, self.group)
+        dequantize_rows(plan, [values, scales], fmt, given, out)

@@ -7,16 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from symfuse.comms import all_gather as _all_gather
-from symfuse.comms import reduce_scatter as _reduce_scatter
-from symfuse.comms.arguments import check_tensor
-from symfuse.comms.barrier import barrier
-from symfuse.fused.norm.reduce_scatter import reduce_scatter_rmsnorm
+from symfuse.api import collectives
+from symfuse.api.context import Context
+from symfuse.api.norms import reduce_scatter_rmsnorm
 from symfuse.fused.quant.formats import Quant
 from symfuse.fused.rows import FLOATS
 from symfuse.launchers import init
 from symfuse.runtime.arch import resolve_device
-from symfuse.runtime.context import Context, start_call
+from symfuse.runtime.calls.checks import check_tensor
 from symfuse.runtime.memory.heap import ALIGNMENT, heap_size_for
 from symfuse.runtime.sizes import parse_size, round_up, shard_range
 
@@ -28,7 +26,7 @@ class _Iris:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, self.cur_rank, self.num_ranks = ctx, ctx.rank, ctx.world_size
-        bases = torch.tensor(ctx._open_calls().comm.heaps, dtype=torch.int64)
+        bases = torch.tensor(ctx._executor.comm.heaps, dtype=torch.int64)
         self.heap_bases = bases.to(ctx.device).view(torch.uint64)
 
     def empty(self, *size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
@@ -44,7 +42,7 @@ class _Iris:
 
     def barrier(self) -> None:
         """Holds the host too."""
-        barrier(self._ctx)
+        collectives.barrier(self._ctx)
         self._ctx.synchronize()
 
 
@@ -124,7 +122,7 @@ def reduce_scatter(
     """This rank's rows of the sum. The tiling hints are ignored."""
     found = _context(ctx)
     sizes = [len(input_tensor) // found.world_size] * found.world_size
-    return _reduce_scatter.reduce_scatter(input_tensor, found, sizes=sizes)
+    return collectives.reduce_scatter(input_tensor, found, sizes=sizes)
 
 
 def all_gather(
@@ -136,7 +134,7 @@ def all_gather(
     num_sms: int = 256,
 ) -> Tensor:
     """All ranks' rows. The tiling hints are ignored."""
-    return _all_gather.all_gather(input_shard, _context(ctx))
+    return collectives.all_gather(input_shard, _context(ctx))
 
 
 def reduce_scatter_rmsnorm_quant_all_gather(
@@ -159,7 +157,7 @@ def reduce_scatter_rmsnorm_quant_all_gather(
     without a gather of this rank's.
     """
     found, x = _context(ctx), input_tensor
-    try:
+    with found._executor.refusing("reduce_scatter_rmsnorm"):
         quantised = _is_quantised(quant_mode)
         check_tensor("input_tensor", x, found.device, dtypes=FLOATS)
         if x.dim() != 2 or len(x) % found.world_size:
@@ -174,9 +172,6 @@ def reduce_scatter_rmsnorm_quant_all_gather(
             check_tensor("fp8_out", fp8_out, x.device, shape=shard)
         fp8 = torch.float8_e4m3fn if fp8_out is None else fp8_out.dtype
         quant = Quant(quant_mode, dtype=fp8) if quantised else None
-    except (TypeError, ValueError):
-        with start_call(found, "reduce_scatter_rmsnorm"):  # So that the peers learn of it.
-            raise
 
     out = gather_out if do_allgather else fp8_out if quantised else None
     result = reduce_scatter_rmsnorm(

@@ -3,15 +3,19 @@
 import enum
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from symfuse.comms.arguments import check_tensor, dense
-from symfuse.fused.moe.experts import BLOCK, BYTE_ELEMENTS, Experts
-from symfuse.fused.moe.mlp import check_experts, run_shared
-from symfuse.fused.moe.shared import row_scales
+from symfuse.fused.gemm import BLOCK
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.shared import SharedExpert
+from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
+from symfuse.runtime.calls.alone import run_alone
+from symfuse.runtime.calls.checks import check_tensor
 from symfuse.runtime.sizes import ceil_div, shard_range
 
 
@@ -80,6 +84,23 @@ def _layer(
     return _unshuffled(name, weight) if shuffled else weight, scale
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RankOfSharedExpert(SharedExpert):
+    """One rank's part with no context, into an `out` whose type may differ from that of `x`."""
+
+    rank: int
+    world_size: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        assert self.out is not None
+        return self.out.dtype
+
+    @property
+    def rows(self) -> slice:
+        return slice(*shard_range(len(self.x), self.world_size, self.rank))
+
+
 def fused_moe_dp_share_expert(
     hidden_states: Tensor,
     w1: Tensor,
@@ -133,14 +154,9 @@ def fused_moe_dp_share_expert(
     dtype = dtype or (x if moe_buf is None else moe_buf).dtype
     if dtype not in FLOATS:
         raise TypeError(f"the result's dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
-    check_experts("w1", experts, x.device, dtype)
     out = torch.zeros(x.shape, dtype=dtype, device=x.device) if moe_buf is None else moe_buf
     check_tensor("moe_buf", out, x.device, dtypes=[dtype], shape=x.shape)
-
-    own = slice(*shard_range(len(x), dp_size, dp_rank))
-    scales, rows = row_scales(x, x_scales), dense(out[own])
-    run_shared(
-        x[own], experts, rows, x_scales=scales if scales is None else scales[own], accumulate=True
+    tensors: dict[str, Any] = {"x": x, "x_scales": x_scales, "out": out, "addend": out}
+    return run_alone(
+        _RankOfSharedExpert, **tensors, experts=experts, rank=dp_rank, world_size=dp_size
     )
-    out[own].detach().copy_(rows)  # A copy onto itself launches nothing.
-    return out

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from symfuse.api.context import Context
 from symfuse.integrations.backend.group import NAME, Group
-from symfuse.integrations.eager import never_compiled
 from symfuse.runtime.arch import resolve_device
-from symfuse.runtime.context import Context
 from symfuse.runtime.errors import UnsupportedDeviceError
+from symfuse.runtime.torch_private import never_compiled
 
 
 def _ours(group: dist.ProcessGroup | None) -> Group:

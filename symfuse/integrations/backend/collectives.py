@@ -1,7 +1,8 @@
 """torch.distributed's collectives in terms of symfuse's.
 
 Each function takes a context and then a process group method's arguments, and returns the outputs.
-Ranks need agree only on numbers of elements, so tensors are flattened.
+Ranks need agree only on numbers of elements, so tensors are flattened. As on NCCL and Gloo, autograd
+does not see these calls, so they go through `.data`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from symfuse.comms.all_gather import all_gather
-from symfuse.comms.all_to_all import all_to_all
-from symfuse.comms.broadcast import broadcast
-from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.quant.all_reduce import all_reduce
-from symfuse.runtime.context import Context, start_call
+from symfuse.api.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
+from symfuse.api.context import Context
 
 Tensors = list[Tensor]
 
@@ -35,7 +32,7 @@ def op_of(options: Any) -> Any:
 def _require(ctx: Context, operation: str, holds: bool, problem: str) -> None:
     """Refuse within a call, so that the peers learn of it."""
     if not holds:
-        with start_call(ctx, operation):
+        with ctx._executor.refusing(operation):
             raise ValueError(f"{operation}: {problem}")
 
 
@@ -45,7 +42,7 @@ def _require_list(ctx: Context, operation: str, tensors: Tensors, like: Tensor) 
 
 
 def _flat(x: Tensor) -> Tensor:
-    return x.detach().reshape(-1)
+    return x.data.reshape(-1)
 
 
 def _joined(tensors: Tensors) -> Tensor:
@@ -62,7 +59,7 @@ def _only(ctx: Context, rank: int, size: int) -> list[int]:
 
 def _spread(flat: Tensor, outputs: Tensors) -> Tensors:
     for out, part in zip(outputs, flat.split(_sizes(outputs)), strict=True):
-        out.detach().copy_(part.view(out.shape))
+        out.data.copy_(part.view(out.shape))
     return outputs
 
 
@@ -78,7 +75,7 @@ def _flat_call(
 def all_reduce_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
     op = op_of(options)
     for x in tensors:
-        x = x if x.ndim else x[None]  # Programs mix [] and [1]. A view of others would cost time.
+        x = x.data if x.ndim else x.data[None]  # Programs mix [] and [1].
         all_reduce(x, ctx, op=op, out=x)
     return tensors
 

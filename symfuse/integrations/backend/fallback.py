@@ -2,10 +2,16 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from symfuse.integrations.backend.work import CopyBackWork
+from symfuse.runtime import torch_private
+from symfuse.runtime.calls.key import owns_memory
 
 _TYPES = dist.ProcessGroup.BackendType
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
@@ -22,7 +28,7 @@ def _gloo(setup: Any) -> Any:
 def _nccl(setup: Any, options: Any) -> Any:
     """It connects at its first call, and takes no GPU memory until then."""
     options = options or dist.ProcessGroupNCCL.Options()
-    options._timeout = setup.timeout
+    torch_private.set_timeout(options, setup.timeout)
     options.global_ranks_in_group = setup.global_ranks_in_group
     options.group_name = setup.group_id
     store = dist.PrefixStore("nccl/", setup.store)
@@ -52,8 +58,8 @@ class Fallback:
     def register(self, group: dist.ProcessGroup, name: str | None = None) -> None:
         backends = self._backends[name or self._for_gpus]
         for device, (kind, backend) in backends.items():
-            group._register_backend(device, kind, backend)
-        group._set_default_backend(backends[_GPU][0])
+            torch_private.register_backend(group)(device, kind, backend)
+        torch_private.set_default_backend(group)(backends[_GPU][0])
 
     def choose(self, operation: str, x: Any, shared_gpu: bool = False) -> Any:
         """The group for a call on `x`, which is counted. NCCL refuses ranks that share a GPU."""
@@ -72,16 +78,40 @@ class Fallback:
         """
         x = tensors[0]
         group = self.choose(method, x)
-        if not self._batch and group._get_backend(x.device).supports_coalescing:
+        if not self._batch and torch_private.get_backend(group)(x.device).supports_coalescing:
             if operations := _enclosing_batch():
                 self._batch = [_start_together(group, operations)] * len(operations)
-        return self._batch.pop() if self._batch else getattr(group, method)(tensors, *args)
+        if self._batch:
+            return self._batch.pop()
+        return on_contiguous(getattr(group, method), (tensors, *args), writes=method != "send")
 
     def shutdown(self) -> None:
         self._groups[self._for_gpus].shutdown()
 
     def abort(self) -> None:
         self._groups[self._for_gpus].abort()
+
+
+def _contiguous(argument: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
+    """With a copy for each tensor that is not its memory in order. Those join `pairs`."""
+    if isinstance(argument, list):
+        return [_contiguous(item, pairs) for item in argument]
+    if isinstance(argument, Tensor) and owns_memory(argument) and argument.layout == torch.strided:
+        if not argument.is_contiguous() or argument.is_conj() or argument.is_neg():
+            pairs.append((argument, argument.data.clone(memory_format=torch.contiguous_format)))
+            return pairs[-1][1]
+    return argument
+
+
+def on_contiguous(method: Callable[..., Any], args: Sequence[Any], writes: bool) -> Any:
+    """Call a method of NCCL or Gloo, which may take a strided view for contiguous memory.
+
+    If it `writes`, that is to its first argument.
+    """
+    pairs: list[tuple[Tensor, Tensor]] = []
+    first = [_contiguous(argument, pairs if writes else []) for argument in args[:1]]
+    work = method(*first, *(_contiguous(argument, []) for argument in args[1:]))
+    return CopyBackWork(work, pairs) if pairs else work
 
 
 def _enclosing_batch() -> list[dist.P2POp]:
@@ -94,12 +124,16 @@ def _enclosing_batch() -> list[dist.P2POp]:
 
 def _start_together(group: Any, operations: list[dist.P2POp]) -> dist.Work:
     device = operations[0].tensor.device
-    group._start_coalescing(device)
+    pairs: list[tuple[Tensor, Tensor]] = []
+    torch_private.start_coalescing(group)(device)
     try:
         for operation in operations:
-            x = operation.tensor
-            start = group.send if operation.op is dist.isend else group.recv
+            sends = operation.op is dist.isend
+            x, start = (
+                _contiguous(operation.tensor, [] if sends else pairs),
+                group.send if sends else group.recv,
+            )
             start([torch.view_as_real(x) if x.is_complex() else x], operation.group_peer, 0)
     finally:
-        work = group._end_coalescing(device)
-    return work
+        work = torch_private.end_coalescing(group)(device)
+    return CopyBackWork(work, pairs) if pairs else work

@@ -4,22 +4,24 @@ The choice follows only from what is the same on all ranks of a correct program:
 reduction, the tensors' device type, dtype and layout, and what the ranks agreed at start-up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
-from symfuse.fused.quant.all_reduce import all_reduce
+from symfuse.api.context import Context
+from symfuse.comms.all_reduce import AllReduce
 from symfuse.integrations.backend import collectives as serve
-from symfuse.integrations.backend.fallback import Fallback
+from symfuse.integrations.backend.fallback import Fallback, on_contiguous
 from symfuse.integrations.backend.work import StreamWork, Work
 from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, close_context, open_context
-from symfuse.integrations.eager import never_compiled
-from symfuse.runtime.context import Context
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.key import owns_memory, tensors_in
+from symfuse.runtime.torch_private import never_compiled
 
 NAME = "symfuse"
 _FINISHED = Work([])
@@ -32,17 +34,10 @@ def _waited(argument: Any) -> Any:
     return argument.trigger_wait() if hasattr(type(argument), "trigger_wait") else argument
 
 
-def _first_tensor(arguments: Any) -> Tensor | None:
-    for argument in arguments:
-        found = _first_tensor(argument) if isinstance(argument, list) else argument
-        if isinstance(found, Tensor):
-            return found
-    return None
-
-
-def _has_memory(x: Tensor) -> bool:
-    """Fake tensors and wrappers do not. The fallback reaches them through the dispatcher."""
-    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+def _check_memory(tensors: Iterable[Tensor]) -> None:
+    """Before anything reads them: PyTorch's own copies crash on a storage that was freed."""
+    for x in tensors:
+        check_tensor("a tensor", x, None)
 
 
 def _fits(x: Tensor, options: Any) -> bool:
@@ -63,16 +58,24 @@ def _collective(method: str, operation: str, kernels: Callable[..., list[Tensor]
     @never_compiled
     def call(self: "Group", *args: Any, **kwargs: Any) -> dist.Work:
         args = tuple(map(_waited, args))
-        x, ctx = _first_tensor(args), None
-        if x is not None and _has_memory(x) and x.device.type == self.device_type:
+        tensors = tensors_in(args).values()
+        x, ctx = next(iter(tensors), None), None
+        # The fallback reaches fake tensors and wrappers through the dispatcher.
+        if x is not None and owns_memory(x) and x.device.type == self.device_type:
             # PyTorch's short forms, such as `allreduce(tensor)`, have no options.
             fits = hasattr(args[-1], "asyncOp") and _fits(x, args[-1])
             if fits or x.is_cuda:  # Only a context knows whether ranks share a GPU.
                 ctx = self.context(x.device)
             if fits and ctx:
+                with ctx._executor.refusing(operation):
+                    _check_memory(tensors)
                 return _work(kernels(ctx, *args), ctx, args[-1])
         group = self.fallback.choose(operation, x, bool(ctx and ctx._ranks_per_gpu > 1))
-        return getattr(group, method)(*args, **kwargs) or _FINISHED  # NCCL may return None.
+        reads_only = (
+            method == "broadcast" and getattr(args[-1], "rootRank", args[-1]) == self.rank()
+        )
+        work = on_contiguous(partial(getattr(group, method), **kwargs), args, not reads_only)
+        return work or _FINISHED  # NCCL may return None.
 
     return call
 
@@ -112,7 +115,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, *args: Any, **kwargs: Any) -> dist.Work:
         """A decode step makes hundreds of these, so the usual one takes a short cut."""
         ctx = self.ctx
-        if ctx and len(args) == 2 and type(args[1]) is c10d.AllreduceOptions:
+        if ctx and len(args) == 2 and type(args[1]) is dist.AllreduceOptions:
             tensors, options = args
             x = tensors[0] if len(tensors) == 1 else None
             if (
@@ -123,7 +126,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                 and x.device == ctx.device
                 and (op := serve.op_of(options))
             ):
-                all_reduce(x, ctx, op=op, out=x)
+                x = x.data
+                ctx._executor.run(AllReduce, {"x": x, "op": op, "out": x})
                 return _work(tensors, ctx, options)
         return self._allreduce(*args, **kwargs)
 
@@ -174,7 +178,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     @never_compiled
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        return self.fallback.choose("recv", tensors[0]).recv_anysource(tensors, tag)
+        receive = self.fallback.choose("recv", tensors[0]).recv_anysource
+        return on_contiguous(receive, (tensors, tag), writes=True)
 
     @never_compiled
     def barrier(self, opts: Any = None, timeout: Any = None) -> dist.Work:  # type: ignore[override]
@@ -182,8 +187,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if torch.cuda.is_initialized():
             torch.cuda.current_stream(self.ctx.device if self.ctx else None).synchronize()
         if self.ctx:
-            self.ctx._open_calls().raise_if_failed()
-        on_host = c10d.BarrierOptions()
+            self.ctx._executor.comm.status.raise_if_failed()
+        on_host = dist.BarrierOptions()
         on_host.device = torch.device("cpu")
         timeout = getattr(opts, "timeout", opts) or timeout
         if timeout and timeout.total_seconds() > 0:

@@ -5,31 +5,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch.distributed.distributed_c10d import _world
 from torch.fx import Graph, Node
 
 from symfuse.integrations.backend.group import Group
 from symfuse.integrations.inductor import graphs
 from symfuse.integrations.inductor.graphs import WAIT, aten, operands, uncast, unwrap, value
 from symfuse.integrations.inductor.patterns import Norm, match_norm, match_quantisation
-from symfuse.integrations.inductor.rewrite import Site, Sum, fuse
-from symfuse.integrations.ops.library import GROUP_PREFIX
+from symfuse.integrations.inductor.rewrite import FUSED_OP, Site, Sum, fuse
+from symfuse.integrations.ops import GROUP_PREFIX
+from symfuse.runtime import torch_private
 
 __all__ = ["FusionPass"]
 
 _logger = logging.getLogger(__name__)
-_ALL_REDUCE: Any = torch.ops._c10d_functional.all_reduce
+_ALL_REDUCE: Any = torch_private.functional_collectives.all_reduce
 
 
 def _served_groups() -> dict[str, str]:
     """The groups that run on symfuse's kernels, by name, and the type of their device."""
-    groups = _world.pg_names.items()
+    groups = torch_private.world.pg_names.items()
     return {name: g.device_type for g, name in groups if isinstance(g, Group) and g.device_type}
 
 
-class FusionPass(CustomGraphPass):  # type: ignore[misc]
+class FusionPass(torch_private.CustomGraphPass):  # type: ignore[misc]
     """Turns an all-reduce on a "symfuse" group, and the norm after it, into `all_reduce_rmsnorm`.
 
     `torch.compile(model, options={"post_grad_custom_post_pass": FusionPass()})`
@@ -40,7 +38,7 @@ class FusionPass(CustomGraphPass):  # type: ignore[misc]
         quantisations = {quantisation.source: quantisation for quantisation in found}
         count = 0
         for node in list(graph.nodes):
-            for site in () if node._erased else self._sites(node):
+            for site in () if torch_private.is_erased(node) else self._sites(node):
                 if fuse(site, quantisations.get(site.norm.output)):
                     count += 1
                     break
@@ -49,9 +47,8 @@ class FusionPass(CustomGraphPass):  # type: ignore[misc]
     def uuid(self) -> Any:
         """Inductor's cache key. A graph that was fused for one set of groups is not for another."""
         sources = sorted(map(str, Path(__file__).parents[1].glob("*/*.py")))
-        return get_hash_for_files(
-            tuple(sources), extra=repr(sorted(_served_groups().items()))
-        ).hex()
+        facts = sorted(_served_groups().items()), FUSED_OP.schema()
+        return torch_private.hash_files(tuple(sources), extra=repr(facts)).hex()
 
     def _sum(self, node: Node) -> Sum | None:
         """The all-reduce whose result `node` is."""

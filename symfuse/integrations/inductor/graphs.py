@@ -7,10 +7,12 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from symfuse.runtime import torch_private
+
 aten: Any = torch.ops.aten
 CAST: Any = torch.ops.prims.convert_element_type
-WAIT: Any = torch.ops._c10d_functional.wait_tensor
-VIEWS = (aten.view, aten.reshape, aten._unsafe_view)
+WAIT: Any = torch_private.functional_collectives.wait_tensor
+VIEWS = (aten.view, aten.reshape, torch_private.unsafe_view)
 
 
 def value(node: Any) -> Any:
@@ -97,7 +99,7 @@ def side_uses(source: Node, ends: Collection[Node]) -> Iterator[tuple[Node, Node
 
 def _is_local(node: Node) -> bool:
     """Whether it neither communicates, nor mutates, nor draws random numbers."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, torch_private.OpOverload):
         return node.op == "get_attr" or getattr(node.target, "__module__", None) == "_operator"
     return node.target.namespace in ("aten", "prims") and not node.is_impure()
 
@@ -115,7 +117,7 @@ def hoist(nodes: Sequence[Any], anchor: Node) -> None:
 def emit(before: Node, target: Any, *args: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
-    with torch._guards.detect_fake_mode(fakes := map_arg(args, value)):  # type: ignore[union-attr]
+    with torch_private.detect_fake_mode(fakes := map_arg(args, value)):
         node.meta["val"] = target(*fakes)
     return node
 
@@ -134,6 +136,6 @@ def erase_unused(node: Node) -> None:
     pending = [node]
     while pending:
         node = pending.pop()
-        if not (node.users or node._erased) and _is_local(node):
+        if not (node.users or torch_private.is_erased(node)) and _is_local(node):
             pending += node.all_input_nodes
             node.graph.erase_node(node)

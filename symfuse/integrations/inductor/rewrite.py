@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from symfuse.api.tracing import OPS
+from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
 from symfuse.integrations.inductor import graphs
 from symfuse.integrations.inductor.graphs import CAST, aten, emit, is_op, same, value, viewed_shape
 from symfuse.integrations.inductor.patterns import Norm, Quantisation, split_offset
-from symfuse.integrations.ops.library import ops
+from symfuse.runtime import torch_private
+
+FUSED_OP = OPS[AllReduceRmsNorm.__name__]
 
 
 class Sum(NamedTuple):
@@ -90,9 +94,12 @@ def fuse(site: Site, quantisation: Quantisation | None) -> bool:
     keep_normed = bool(ends) and any(graphs.side_uses(norm.output, ends))
     graphs.hoist([*inputs, given], start)
     x = total.x if shape is None else emit(start, aten.reshape.default, total.x, shape)
-    options = norm.eps, offset, keep_normed, quant, *scale, None
+    found = {"x": x, "weight": weight, "residual": site.residual, "eps": norm.eps}
+    found |= {"weight_offset": offset, "keep_normed": keep_normed}
+    arguments = FUSED_OP.named_defaults() | found
+    arguments |= {"quant": quant, "quant_scale": scale[0], "quant_fixed_scale": scale[1]}
     fused = emit(
-        start, ops.all_reduce_rmsnorm.default, x, weight, total.ctx, site.residual, *options
+        start, torch.ops.symfuse.all_reduce_rmsnorm.default, total.ctx, *arguments.values()
     )
     results = [emit(start, operator.getitem, fused, i) for i in range(len(value(fused)))]
 
@@ -100,14 +107,14 @@ def fuse(site: Site, quantisation: Quantisation | None) -> bool:
     if quantisation:
         shape = quantisation.shape or normed_shape
         graphs.replace(quantisation.values, results[0], shape)
-        if quantisation.scales and not quantisation.scales._erased:
+        if quantisation.scales and not torch_private.is_erased(quantisation.scales):
             graphs.replace(quantisation.scales, results[1], shape and [*shape[:-1], 1])
     if keep_normed or not quantisation:
         graphs.replace(norm.output, results[-2], normed_shape)
-    if site.hidden and not site.hidden._erased:
+    if site.hidden and not torch_private.is_erased(site.hidden):
         graphs.replace(site.hidden, results[-1])
     for node in (*norm.opaque, *site.to_hidden, *reversed(total.nodes)):
-        if not node._erased:
+        if not torch_private.is_erased(node):
             node.graph.erase_node(node)
     for result in results:
         graphs.erase_unused(result)

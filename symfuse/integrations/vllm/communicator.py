@@ -6,14 +6,12 @@ from torch import Tensor
 from vllm.logger import init_logger
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from symfuse.comms.all_gather import all_gather
-from symfuse.comms.reduce_scatter import reduce_scatter
-from symfuse.fused.quant.all_reduce import all_reduce
+from symfuse.api.collectives import all_gather, all_reduce, reduce_scatter
+from symfuse.api.context import by_name
 from symfuse.integrations.contexts import close_context
 from symfuse.integrations.serving import can_move, can_reduce, context_for_server
 from symfuse.integrations.vllm.builtin import BuiltinPlatform
 from symfuse.integrations.vllm.fusion import PREFIX
-from symfuse.runtime.context import by_name
 
 _logger = init_logger("vllm.symfuse")  # vLLM shows only the loggers under its own.
 _Builtin: Any = resolve_obj_by_qualname(BuiltinPlatform.get_device_communicator_cls())

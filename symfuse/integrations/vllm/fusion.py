@@ -7,12 +7,13 @@ from typing import Any
 from torch.fx import Graph, Node
 from vllm.compilation.passes import inductor_pass
 
+from symfuse.api.context import by_name
 from symfuse.integrations.inductor import FusionPass
 from symfuse.integrations.inductor.graphs import is_op, value
 from symfuse.integrations.inductor.patterns import Norm
 from symfuse.integrations.inductor.rewrite import Site, Sum
 from symfuse.integrations.serving import can_reduce
-from symfuse.runtime.context import by_name
+from symfuse.runtime import torch_private
 
 PREFIX = "vllm "
 """Before the name of one of vLLM's groups, it names that group's context."""
@@ -20,7 +21,8 @@ PREFIX = "vllm "
 
 def _arguments(node: Any, namespace: str, name: str) -> dict[str, Any]:
     """By their names, if `node` calls that op. The op itself may not be defined yet."""
-    schema = getattr(node.target, "_schema", None)
+    is_overload = isinstance(node.target, torch_private.OpOverload)
+    schema = torch_private.schema(node.target) if is_overload else None
     if schema is None or schema.name != f"{namespace}::{name}" or schema.overload_name:
         return {}
     return dict(zip((a.name for a in schema.arguments), node.args, strict=False)) | node.kwargs

@@ -46,7 +46,7 @@ OWN_SIGNATURE: Final = 1
 PEER_SIGNATURE: Final = 2
 REFUSED: Final = 3  # 1 << 48 | first << 24 | last count of the latest run of refused calls.
 CLOSED: Final = 4  # Zero, LEFT, or DIED, which a peer's host writes.
-STRAY_ID: Final = 5  # An expert id that is out of range. Written before the verdict.
+BAD_VALUE: Final = 5  # Written before the verdict.
 EXTRA_NS: Final = 6  # What this rank's watchdog adds to its timeout. It may be negative.
 COMPILING: Final = 7  # It grows while the rank compiles. Only hosts read it.
 
@@ -65,7 +65,7 @@ class Fault(IntEnum):
     MISMATCH = 6
     SIZES = 7  # The peer sends more or less than this rank expects.
     OVERLAP = 8
-    EXPERT = 9  # A token names an expert that does not exist.
+    BAD_VALUE = 9  # A kernel found a value in its input that it cannot serve.
 
 
 def packet_programs(world_size: int) -> int:

@@ -12,7 +12,7 @@ from symfuse.runtime.device.target import await_stream, store_word
 
 _FAILED_BEFORE = tl.constexpr(Fault.POISONED.value)
 _OVERLAP = tl.constexpr(Fault.OVERLAP.value)
-_EXPERT = tl.constexpr(Fault.EXPERT.value)
+_BAD_VALUE = tl.constexpr(Fault.BAD_VALUE.value)
 
 
 @triton.jit
@@ -58,11 +58,11 @@ def finish(link: Link) -> None:
 
 
 @triton.jit
-def reject_expert(link: Link, condition: tl.tensor, stray: tl.tensor) -> Link:
-    """Fail if `condition`, with an error that names the id `stray`, or another program's."""
+def reject_value(link: Link, condition: tl.tensor, value: tl.tensor) -> Link:
+    """Fail if `condition`, with an error that names `value`, or another program's."""
     record = link.frame.status + link.frame.rank * (8 * layout.RECORD_WORDS)
-    tl.store(record.to(tl.pointer_type(tl.int64)) + layout.STRAY_ID, stray, condition)
-    return with_fault(link, condition, _EXPERT, 0)
+    tl.store(record.to(tl.pointer_type(tl.int64)) + layout.BAD_VALUE, value, condition)
+    return with_fault(link, condition, _BAD_VALUE, 0)
 
 
 @triton.jit
@@ -78,9 +78,9 @@ def _report(link: Link) -> None:
     frame = link.frame
     channels = frame.signal.to(tl.pointer_type(tl.int64))
     states = channels + tl.arange(0, layout.MAX_PROGRAMS) * layout.CHANNEL_WORDS + layout.STATE
-    # A channel that had failed before sent no signal, and its peers may be unmapped. A stray id is
+    # A channel that had failed before sent no signal, and its peers may be unmapped. A bad value is
     # found between two waits, and the signal of the one that succeeded must stand.
-    if (link.state & layout.FAILED == 0) & (link.verdict >> 8 != _EXPERT):
+    if (link.state & layout.FAILED == 0) & (link.verdict >> 8 != _BAD_VALUE):
         withdraw_signal(link)
     # The fence makes the withdrawal visible before anything that this rank writes next.
     tl.atomic_or(states, layout.FAILED, sem="acq_rel", scope="sys")

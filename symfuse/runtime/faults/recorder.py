@@ -1,7 +1,7 @@
 """The flight recorder: each rank's last calls, in shared memory that outlives the rank."""
 
 import zlib
-from functools import lru_cache
+from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -21,18 +21,17 @@ _QUOTED_RUNS = 4
 class Description(NamedTuple):
     """What ranks must agree on in a call."""
 
+    call: str
     digest: int
-    text: bytes
+    entry: bytes
 
 
-@lru_cache(maxsize=4096)
-def describe(operation: str, terms: tuple[tuple[str, object], ...]) -> Description:
-    return describe_as(f"{operation}({', '.join(f'{name}={value}' for name, value in terms)})")
-
-
-def describe_as(call: str) -> Description:
-    text = call.encode()
-    return Description(zlib.crc32(text), text[: _ENTRY_BYTES - 8].ljust(_ENTRY_BYTES - 8, b"\0"))
+def describe(operation: str, terms: Mapping[str, object], complaint: str = "") -> Description:
+    """`complaint` is what to say of a value that a kernel rejects, which stands for its `{}`."""
+    listed = (f"{name}={value}" for name, value in terms.items() if value is not None)
+    call, room = f"{operation}({', '.join(listed)})", _ENTRY_BYTES - 8
+    entry = f"{complaint}\n{call}".encode()[:room].ljust(room, b"\0")
+    return Description(call, zlib.crc32(call.encode()), entry)
 
 
 class Recorder:
@@ -43,7 +42,7 @@ class Recorder:
 
     def sign(self, count: int, description: Description) -> int:
         """Record a call, and return its signature."""
-        digest, text = description
+        _, digest, text = description
         words, entry = self._words, _TABLE + digest % _ENTRIES * _ENTRY_BYTES
         if words[entry // 8] != digest:
             self._bytes[entry + 8 : entry + _ENTRY_BYTES] = text
@@ -69,12 +68,22 @@ class Recorder:
             lines.append(f"calls {first} to {rest[-1]}{text}" if rest else f"call {first}{text}")
         return tuple(lines[-_QUOTED_RUNS:])
 
+    def complaint(self, signature: int) -> str:
+        return self._entry(signature)[0] or "input has the value {}, which is out of range"
+
     def _text(self, signature: int) -> str:
+        call = self._entry(signature)[1]
+        return call and f", {call}"
+
+    def _entry(self, signature: int) -> tuple[str, str]:
         digest = signature & 0xFFFFFFFF
         entry = _TABLE + digest % _ENTRIES * _ENTRY_BYTES
         if self._words[entry // 8] != digest:
-            return ""  # A graph outlived its description.
-        return ", " + read_text(self._bytes[entry + 8 : entry + _ENTRY_BYTES])
+            return "", ""  # A graph outlived its description.
+        complaint, _, call = read_text(self._bytes[entry + 8 : entry + _ENTRY_BYTES]).partition(
+            "\n"
+        )
+        return complaint, call
 
 
 def read_text(memory: memoryview) -> str:

@@ -1,10 +1,10 @@
 """The host's side of the status page: sticky faults, refusals, and which ranks are still there."""
 
 import mmap
-import os
 import textwrap
 import time
 
+from symfuse.runtime import process
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
@@ -43,7 +43,7 @@ class StatusPage:
         self.rank, self.timeout = rank, timeout
         self.reported = False
         """Whether this rank's program has been given the fault."""
-        self._presence, self._pid = presence or Presence(rank), os.getpid()
+        self._presence, self._pid = presence or Presence(rank), process.pid
         whole = memoryview(memory)
         self._records = whole.cast("q")[: world_size * layout.RECORD_WORDS]
         self._verdicts, self._closed = self._column(layout.VERDICT), self._column(layout.CLOSED)
@@ -58,7 +58,7 @@ class StatusPage:
 
     def is_inherited(self) -> bool:
         """Whether this process is a forked child of the rank, and so must not speak for it."""
-        return os.getpid() != self._pid
+        return process.pid != self._pid
 
     def refuse(self, first: int, last: int) -> None:
         """Tell peers that wait in these calls that this rank will not come."""
@@ -123,6 +123,16 @@ class StatusPage:
     def failed(self) -> bool:
         return any(self._verdicts)
 
+    def raise_if_failed(self, preface: str = "") -> None:
+        if any(self._verdicts):
+            self.reported = True
+            error = self.error()
+            raise type(error)(f"{preface}{error}")
+
+    def was_abandoned(self) -> bool:
+        """Whether the gravest fault is that a rank gave up."""
+        return max(self._verdicts) >> 8 == Fault.ABANDONED
+
     def error(self) -> SymfuseError:
         kind, message = self._diagnose()
         return kind(f"{message}\n{self.flight_record()}")
@@ -182,10 +192,8 @@ class StatusPage:
                 f"on rank {rank}, {call} overlapped another call on the same context: "
                 "order graph replays with other work, or give each stream its own context"
             )
-        if fault == Fault.EXPERT:
-            stray = self._column(layout.STRAY_ID)[rank]
-            return SymfuseError, (
-                f"rank {rank}'s topk_ids has the id {stray}, which is neither -1 nor an expert's, "
-                f"in {call}"
-            )
+        if fault == Fault.BAD_VALUE:
+            value = self._column(layout.BAD_VALUE)[rank]
+            complaint = self._recorders[rank].complaint(signature).replace("{}", str(value))
+            return SymfuseError, f"rank {rank}'s {complaint}, in {call}"
         return SymfuseError, f"rank {rank} left the context with {read_text(self._notes[rank])}"

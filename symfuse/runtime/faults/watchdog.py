@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from symfuse.runtime import torch_private
 from symfuse.runtime.faults.status import PATIENCE_AFTER_FAULT, StatusPage
 from symfuse.runtime.threads import Helper
 
@@ -36,11 +37,8 @@ def compiling() -> Iterator[None]:
         _compilations.pop()
 
 
-def _is_compiling() -> bool:
-    # torch.compile holds this lock while it works. Its callbacks would not survive a reset, and
-    # an RLock has no `locked` before Python 3.14.
-    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
-    return bool(_compilations) or repr(lock).startswith("<locked")
+def is_compiling() -> bool:
+    return bool(_compilations) or torch_private.is_dynamo_busy()
 
 
 def open_contexts() -> int:
@@ -66,7 +64,7 @@ def _watch(status: StatusPage, done: threading.Event) -> None:
     compiled, excused_until = 0, 0.0
     while not done.wait(period) and not status.failed():
         # Said anew each time, so that a rank which is stopped as it compiles loses its excuse.
-        if _is_compiling():
+        if is_compiling():
             status.say_compiling()
         if (latest := status.peers_compiling()) != compiled:
             compiled, excused_until = latest, time.monotonic() + status.timeout

@@ -5,7 +5,9 @@ imported. Interpreting for the length of one launch leaves the rest of the progr
 several times faster, since the language is patched once rather than on every helper call.
 """
 
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -22,7 +24,9 @@ from triton.runtime.interpreter import (
 )
 from triton.runtime.jit import JITFunction
 
-_lock = threading.Lock()  # The interpreter's state is global.
+from symfuse.runtime.errors import SymfuseError
+
+_lock = threading.RLock()  # The interpreter's state is global.
 _tritons_atomic = InterpreterBuilder.create_atomic_rmw
 
 
@@ -61,6 +65,12 @@ def _atomic(builder: InterpreterBuilder, *args: Any) -> TensorHandle:
     return _tritons_atomic(builder, *dense)
 
 
+def _is_interrupting() -> bool:
+    """Whether this thread is in `interpret` twice. Unlike a flag, Ctrl-C cannot leave it stale."""
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code is interpret.__code__ for frame, _ in frames) > 1
+
+
 def interpret(
     kernel: Any,
     programs: int,
@@ -74,11 +84,13 @@ def interpret(
         with _patched(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())):
             _call(kernel, *make_args(), **constants)
 
-    with (
-        _lock,
-        _patched(JITFunction, "__call__", _call),
-        _patched(InterpreterBuilder, "create_splat", _splat),
-        _patched(InterpreterBuilder, "create_atomic_rmw", _atomic),
-        np.errstate(all="ignore"),
-    ):
-        GridExecutor(program, [], (programs,))()
+    with _lock:
+        if _is_interrupting():
+            raise SymfuseError("a signal handler cannot run a CPU kernel in the middle of another")
+        with (
+            _patched(JITFunction, "__call__", _call),
+            _patched(InterpreterBuilder, "create_splat", _splat),
+            _patched(InterpreterBuilder, "create_atomic_rmw", _atomic),
+            np.errstate(all="ignore"),
+        ):
+            GridExecutor(program, [], (programs,))()

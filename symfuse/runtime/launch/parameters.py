@@ -5,9 +5,9 @@ out to be 1 or a multiple of 16. Here an argument's kind alone picks the variant
 
 | argument | in the kernel |
 |---|---|
-| tensor, `Pointer` | pointer, known to be 16-byte aligned if it is |
+| `Buffer`, `Pointer` | pointer, known to be 16-byte aligned if it is |
 | int, `Address`, float | int64, int64, float32 |
-| `TensorDescriptor`, in no tuple and no repeated call | tensor descriptor |
+| `Tma`, in no tuple | TMA tensor descriptor |
 | tuple, named tuple | the same, field by field |
 | anything else, and every keyword | compile-time constant |
 """
@@ -20,6 +20,8 @@ from typing import Any
 import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from symfuse.runtime.launch.buffers import Buffer
 
 TRITON_TYPES = {
     torch.float64: tl.float64,
@@ -41,7 +43,7 @@ TRITON_TYPES = {
 
 @dataclass(slots=True)
 class Pointer:
-    """An address with an element type: a reinterpreted tensor, without the cost of a view."""
+    """A fixed address with an element type."""
 
     address: int
     dtype: torch.dtype
@@ -50,10 +52,23 @@ class Pointer:
         return self.address
 
 
-class Address(int):
-    """Where a tensor starts, for a kernel that wants it as an integer."""
+@dataclass(frozen=True)
+class Address:
+    """Where a buffer starts, for a kernel that wants it as an integer."""
 
-    __slots__ = ()
+    of: Buffer
+
+
+@dataclass(frozen=True)
+class Tma:
+    """A row-major matrix that Hopper's copy engine loads a block at a time."""
+
+    matrix: Buffer
+    block: tuple[int, int]
+
+    def descriptor(self, address: int) -> TensorDescriptor:
+        shape, base = self.matrix.shape, Pointer(address, self.matrix.dtype)
+        return TensorDescriptor(base, list(shape), [shape[1], 1], list(self.block))
 
 
 class Ints(tuple[int, ...]):
@@ -62,16 +77,12 @@ class Ints(tuple[int, ...]):
     __slots__ = ()
 
 
-def extent(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    if tensor.is_contiguous() or not tensor.numel():
-        return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+Places = list[tuple[int, Buffer]]
+"""Each word that holds a buffer's address, with that buffer."""
 
 
-def flatten(arg: Any, words: list[int], addresses: list[int]) -> object:
-    """Return `arg`'s kind. Append its words, and the places of those that are tensors."""
+def flatten(arg: Any, words: list[int], places: Places) -> object:
+    """Return `arg`'s kind. Append its words, and the places of its buffers."""
     kind = type(arg)
     if kind is int:
         words.append(arg)
@@ -83,15 +94,17 @@ def flatten(arg: Any, words: list[int], addresses: list[int]) -> object:
         words.append(ctypes.c_uint32.from_buffer(ctypes.c_float(arg)).value)
         return float
     if isinstance(arg, tuple):
-        return kind, *[flatten(field, words, addresses) for field in arg]
+        return kind, *[flatten(field, words, places) for field in arg]
     if kind is Address:
-        addresses.append(len(words))
-        words.append(arg)
+        flatten(arg.of, words, places)
         return int
-    if isinstance(arg, torch.Tensor | Pointer):
-        addresses.append(len(words))
-        words.append(arg.data_ptr())
-        return arg.dtype, words[-1] % 16 == 0
+    if kind is Tma:
+        return flatten(arg.matrix, words, places), arg.block
+    if kind is Buffer and arg.address:
+        places.append((len(words), arg))
+    if kind is Buffer or kind is Pointer:
+        words.append(arg.address)
+        return arg.dtype, arg.address % 16 == 0
     return (arg.base.dtype, *arg.block_shape) if kind is TensorDescriptor else arg
 
 
@@ -103,8 +116,10 @@ def with_words(arg: Any, words: Iterator[int]) -> Any:
         return next(words)
     elif isinstance(arg, tuple):
         return like(arg, [with_words(field, words) for field in arg])
-    elif isinstance(arg, torch.Tensor | Pointer):
+    elif isinstance(arg, Buffer | Pointer):
         return Pointer(next(words), arg.dtype)
+    elif isinstance(arg, Tma):
+        return arg.descriptor(next(words))
     return arg
 
 

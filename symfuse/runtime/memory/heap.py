@@ -1,5 +1,8 @@
 """The symmetric heap's allocator: the same calls give the same offsets on every rank."""
 
+import bisect
+import math
+
 import torch
 
 from symfuse.runtime.errors import HeapExhaustedError
@@ -26,6 +29,8 @@ class Heap:
         self._size = size
         self.addresses = range(region.address, region.address + size)
         self._blocks: dict[int, torch.UntypedStorage] = {}  # by offset
+        self._gaps = [(workspace_size(size), math.inf)]
+        """Ascending `(start, stop)` of the free ranges. The last runs past the heap's end."""
         with torch.inference_mode(False):  # Calls outside that mode write to it too.
             self.workspace = region.view(0, workspace_size(size))
 
@@ -37,11 +42,8 @@ class Heap:
     def allocate(self, nbytes: int) -> torch.Tensor:
         """A uint8 tensor in the first gap that fits."""
         needed = round_up(nbytes, ALIGNMENT)
-        start = workspace_size(self._size)
-        for offset in sorted(self._blocks):
-            if offset - start >= needed:
-                break
-            start = offset + round_up(self._blocks[offset].nbytes(), ALIGNMENT)
+        index = next(i for i, (start, stop) in enumerate(self._gaps) if stop - start >= needed)
+        start, stop = self._gaps[index]
         if start + needed > self._size:
             taken = sum(block.nbytes() for block in self._blocks.values())
             enough = heap_size_for(start + needed - workspace_size(self._size))
@@ -53,6 +55,7 @@ class Heap:
             )
         block = self._region.view(start, nbytes)
         self._blocks[start] = block.untyped_storage()
+        self._gaps[index : index + 1] = [(start + needed, stop)] * (start + needed < stop)
         return block
 
     def free(self, tensor: torch.Tensor) -> int:
@@ -68,4 +71,12 @@ class Heap:
                 + ("not on its heap" if offset is None else "part of one, or was freed before")
             )
         del self._blocks[offset]
+        start, stop = offset, float(offset + round_up(block.nbytes(), ALIGNMENT))
+        index = bisect.bisect(self._gaps, (start, stop))
+        if self._gaps[index][0] == stop:
+            stop = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            index -= 1
+            start = self._gaps.pop(index)[0]
+        self._gaps.insert(index, (start, stop))
         return offset

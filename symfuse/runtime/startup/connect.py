@@ -2,14 +2,15 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from symfuse.runtime.arch import Arch, DeviceLike, arch_of, resolve_device
+from symfuse.runtime.arch import DeviceLike, arch_of, resolve_device
 from symfuse.runtime.device import layout
 from symfuse.runtime.errors import MismatchError, SymfuseError
 from symfuse.runtime.faults.presence import Presence
@@ -22,6 +23,7 @@ from symfuse.runtime.memory.heap import Heap, workspace_size
 from symfuse.runtime.memory.provider import Provider, Region
 from symfuse.runtime.sizes import format_size, parse_size
 from symfuse.runtime.startup import topology, tuning
+from symfuse.runtime.startup.communicator import Communicator
 from symfuse.runtime.startup.rendezvous import Rendezvous
 from symfuse.runtime.startup.topology import Topology
 from symfuse.runtime.version import __version__
@@ -31,39 +33,18 @@ MAX_CONTEXTS = 128
 _MIN_SLOT = 1 << 10
 
 
-@dataclass(frozen=True)
-class Communicator:
-    """What a rank knows once connected. Grids and algorithms follow from agreed fields only."""
-
-    # Agreed:
-    world_size: int
-    arch: Arch
-    programs: int
-    slot_bytes: int
-    """The size of a mailbox: what a program can stream to one peer between two barriers."""
-    ranks_per_gpu: int
-    hardware: str
-    choices: tuning.Choices
-
-    # This rank's own:
-    rank: int
-    device: torch.device
-    timeout_ns: int
-    provider: Provider
-    heap: Heap
-    signal_region: Region
-    status: StatusPage
-    heaps: Ints
-    """Every rank's heap, at the address that this rank's kernels use. Likewise the next two."""
-    signals: Ints
-    status_address: int
-    mappings: ExitStack
-    """Closing it unmaps all that this rank does not own, and stops the watchdog."""
+class Settings(NamedTuple):
+    heap_size: int | str
+    device: DeviceLike
+    timeout: float
+    programs: int | None
+    algorithms: Collection[str]
+    """The names that a tuning table may have."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """What ranks agree on instead, if they cannot all share memory. `symfuse.multinode` goes on."""
+    """What ranks agree on instead, if they cannot all share memory."""
 
     topology: Topology
     heap_size: int
@@ -78,30 +59,18 @@ class Span:
     """The ranks of nodes whose GPUs lack peer access. Each counts as a node."""
 
 
-def connect(
-    meeting: Rendezvous,
-    heap_size: int | str,
-    device_like: DeviceLike,
-    timeout: float,
-    programs: int | None,
-) -> Communicator | Span:
+def connect(meeting: Rendezvous, settings: Settings) -> Communicator | Span:
     """Collective. Work that can fail runs inside `meeting.step`, so that it fails on all ranks."""
     presence = Presence(meeting.rank)
     try:
-        return _connect(meeting, presence, heap_size, device_like, timeout, programs)
+        return _connect(meeting, presence, settings)
     except BaseException:
         presence.close()  # Peers that still wait for this rank then stop.
         raise
 
 
-def _connect(
-    meeting: Rendezvous,
-    presence: Presence,
-    heap_size: int | str,
-    device_like: DeviceLike,
-    timeout: float,
-    programs: int | None,
-) -> Communicator | Span:
+def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Communicator | Span:
+    heap_size, device_like, timeout, programs, algorithms = settings
     rank, world_size = meeting.rank, meeting.world_size
 
     with meeting.step("introduce") as introductions:
@@ -160,7 +129,7 @@ def _connect(
         if rank == 0:
             status_region = HostRegion(status_bytes(world_size))
             secrets["status"] = status_region.handle
-            allocations.offer = tuning.load(hardware, world_size)
+            allocations.offer = tuning.load(hardware, world_size, algorithms)
         # Any user may be able to read the store, and a GPU's handle is all it takes to map memory.
         presence.confide(secrets)
     # All memory was zeroed before its handle was confided.

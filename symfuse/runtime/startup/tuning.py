@@ -4,16 +4,16 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 FORMAT = "symfuse-tuning"
 VERSION = 1
-ALGORITHMS = ("packets", "relayed", "direct", "streamed")
 
 Choices = dict[str, list[tuple[int, str]]]
-"""`"all_reduce/heap"` or `"all_reduce/ordinary"` -> ascending `(from_bytes, algorithm)`."""
+"""`"<operation>/heap"` or `"<operation>/ordinary"` -> ascending `(from_bytes, algorithm)`."""
 
 
 def path_for(hardware: str, world_size: int) -> Path:
@@ -34,11 +34,11 @@ def save(hardware: str, world_size: int, choices: Choices) -> Path:
     return draft.replace(path)
 
 
-def load(hardware: str, world_size: int) -> Choices:
+def load(hardware: str, world_size: int, algorithms: Collection[str]) -> Choices:
     """The stored choices. None if there is no table, or (with a warning) no usable one."""
     path = path_for(hardware, world_size)
     try:
-        return _parse(json.loads(path.read_bytes()), _header(hardware, world_size))
+        return _parse(json.loads(path.read_bytes()), _header(hardware, world_size), algorithms)
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
@@ -50,23 +50,23 @@ def load(hardware: str, world_size: int) -> Choices:
         return {}
 
 
-def _parse(table: Any, header: dict[str, object]) -> Choices:
+def _parse(table: Any, header: dict[str, object], algorithms: Collection[str]) -> Choices:
     if not isinstance(table, dict) or not isinstance(table.get("choices"), dict):
         raise ValueError("it has no choices")
     for field, expected in header.items():
         if table.get(field) != expected:
             raise ValueError(f"its {field} is {table.get(field)!r}, not {expected!r}")
     for key, steps in table["choices"].items():
-        if not _well_formed(steps):
+        if not _well_formed(steps, algorithms):
             raise ValueError(f"{key} is not a list of ascending [bytes, algorithm] pairs")
     return {key: [tuple(step) for step in steps] for key, steps in table["choices"].items()}
 
 
-def _well_formed(steps: Any) -> bool:
+def _well_formed(steps: Any, algorithms: Collection[str]) -> bool:
     return (
         isinstance(steps, list)
         and all(isinstance(step, list) and len(step) == 2 for step in steps)
-        and all(isinstance(start, int) and name in ALGORITHMS for start, name in steps)
+        and all(isinstance(start, int) and name in algorithms for start, name in steps)
         and all(low[0] < high[0] for low, high in pairwise(steps))
     )
 

@@ -1,0 +1,95 @@
+"""The two halves of a sequence-parallel block as `nn.Module`s."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from symfuse.api.context import Context
+from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
+from symfuse.fused.matmul.request import GEMM_DTYPES
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.sizes import shard_range
+
+
+class _ParallelLinear(nn.Module):
+    _SPLIT: int
+    """The dimension of a whole layer's weight that the ranks divide."""
+
+    weight_scale: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor,
+        ctx: Context,
+        *,
+        bias: Tensor | None = None,
+        weight_scale: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(ctx, Context):
+            raise TypeError(f"ctx must be a symfuse.Context, got {type(ctx).__name__}")
+        check_tensor("weight", weight, ctx.device, dtypes=GEMM_DTYPES)
+        if weight.dim() != 2:
+            raise ValueError(f"weight must be [N, K], got shape {list(weight.shape)}")
+        if bias is not None:
+            check_tensor("bias", bias, ctx.device, shape=weight.shape[:1])
+        trainable = weight_scale is None
+        self.ctx = ctx
+        self.weight = _parameter(weight, trainable)
+        self.bias = None if bias is None else _parameter(bias, trainable)
+        self.register_buffer("weight_scale", weight_scale)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, ctx: Context) -> Self:
+        """A copy of this rank's `shard_range` of a whole layer, which may be on any device."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"from_linear takes an nn.Linear, got {type(linear).__name__}")
+
+        def shard(whole: Tensor) -> nn.Parameter:
+            part = whole.detach()
+            if whole.dim() > cls._SPLIT:  # A row-parallel layer's bias stays whole.
+                start, stop = shard_range(whole.shape[cls._SPLIT], ctx.world_size, ctx.rank)
+                part = part.narrow(cls._SPLIT, start, stop - start)
+            part = part.to(ctx.device, copy=True, memory_format=torch.contiguous_format)
+            return nn.Parameter(part, whole.requires_grad)
+
+        bias = None if linear.bias is None else shard(linear.bias)
+        return cls(shard(linear.weight), ctx, bias=bias)
+
+    def extra_repr(self) -> str:
+        return f"weight={list(self.weight.shape)}, bias={self.bias is not None}, {self.ctx}"
+
+
+def _parameter(tensor: Tensor, trainable: bool) -> nn.Parameter:
+    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, trainable)
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """From this rank's rows to all rows of its own output features. Calling it is collective.
+
+    `weight` is this rank's `[own features, in features]`. `bias` and `weight_scale` go with it.
+    """
+
+    _SPLIT = 0
+
+    def forward(self, x: Tensor, **options: Any) -> Any:
+        """`options` are `all_gather_matmul`'s, such as `sizes` and `x_scales`."""
+        return all_gather_matmul(
+            x, self.weight, self.ctx, bias=self.bias, weight_scale=self.weight_scale, **options
+        )
+
+
+class RowParallelLinear(_ParallelLinear):
+    """From all rows of this rank's input features to its own rows. Calling it is collective.
+
+    `weight` is this rank's `[out features, own features]`. `bias` is the same on all ranks.
+    """
+
+    _SPLIT = 1
+
+    def forward(self, x: Tensor, **options: Any) -> Any:
+        """`options` are `matmul_reduce_scatter`'s, such as `norm_weight` and `residual`."""
+        return matmul_reduce_scatter(
+            x, self.weight, self.ctx, bias=self.bias, weight_scale=self.weight_scale, **options
+        )

@@ -1,0 +1,138 @@
+"""A request's fields as the arguments of a custom op, and back. Their annotations say how."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.routing import DispatchHandle, Routes
+from symfuse.fused.quant.formats import Quant, QuantLike
+from symfuse.fused.rows import FLOATS
+from symfuse.runtime.calls.key import CallNumber
+from symfuse.runtime.launch.buffers import Buffer
+
+
+class Codec:
+    """For a value that an op takes as it is. Dynamo traces `encode`."""
+
+    def __init__(self, *schema: str) -> None:
+        self.schema = schema
+        """The type of each argument, with `{}` for the field's name."""
+
+    def encode(self, value: Any) -> list[Any]:
+        return [value]
+
+    def decode(self, *arguments: Any) -> Any:
+        return arguments[0]
+
+    def decode_fake(self, *arguments: Any) -> Any:
+        """As much as `Request.outputs` needs."""
+        return self.decode(*arguments)
+
+
+class _Flag(Codec):
+    def encode(self, value: Any) -> list[Any]:
+        return [bool(value)]
+
+
+class _Sizes(Codec):
+    def encode(self, value: Any) -> list[Any]:
+        return [
+            value if value is None else value.tolist() if hasattr(value, "tolist") else [*value]
+        ]
+
+
+class _Quant(Codec):
+    """A format's name and then its options as words, and its scale in one of two types."""
+
+    _FLAGS: ClassVar[dict[str, dict[str, Any]]] = {
+        "ue8m0": {"ue8m0": True},
+        "e4m3fn": {"dtype": torch.float8_e4m3fn},
+        "e4m3fnuz": {"dtype": torch.float8_e4m3fnuz},
+    }
+
+    def encode(self, value: Any) -> list[Any]:
+        if value is None or isinstance(value, str):
+            return [value, None, None]
+        words = [value.name, value.layout]
+        if value.ue8m0:
+            words.append("ue8m0")
+        if value.dtype is not None:
+            words.append("e4m3fnuz" if value.dtype == torch.float8_e4m3fnuz else "e4m3fn")
+        if isinstance(value.scale, Tensor):
+            return [" ".join(words), value.scale.detach(), None]
+        return [" ".join(words), None, value.scale]
+
+    def decode(self, *arguments: Any) -> Any:
+        text, in_tensor, fixed = arguments
+        scale = fixed if in_tensor is None else in_tensor
+        if text is None or (scale is None and " " not in text):
+            return text
+        name, *words = text.split()
+        options: dict[str, Any] = {}
+        for word in words:
+            options |= self._FLAGS.get(word, {"layout": word})
+        return Quant(name, scale, **options)
+
+
+class _Experts(Codec):
+    _NAMES = ("w1", "w1_scale", "w1_smooth", "w2", "w2_scale", "w2_smooth")
+
+    def encode(self, value: Any) -> list[Any]:
+        if value is None:
+            return [[], None]
+        tensors = []
+        for layer in (value._up, value._down):
+            scales = None if value.dtype in FLOATS else layer.weights.scales
+            tensors += [layer.weights.data, scales, layer.smooth]
+        return [tensors, value.activation]
+
+    def decode(self, *arguments: Any) -> Any:
+        tensors, activation = arguments
+        return activation and Experts(
+            **dict(zip(self._NAMES, tensors, strict=True)), activation=activation
+        )
+
+    def decode_fake(self, *arguments: Any) -> Any:
+        tensors, activation = arguments
+        return activation and SimpleNamespace(dtype=tensors[0].dtype)
+
+
+class _Handle(Codec):
+    def encode(self, value: Any) -> list[Any]:
+        number = None if value._call is None else value._call.number
+        sizes = value._experts, value._max_tokens, value._tokens
+        return [value._context, number, *sizes, [*value._routes]]
+
+    def decode(self, *arguments: Any) -> Any:
+        context, number, *sizes, routes = arguments
+        call = None if number is None else CallNumber(number)
+        return DispatchHandle(context, call, *sizes, Routes(*routes))  # type: ignore[call-arg]
+
+
+_QUANT = _Quant("str? {}", "Tensor? {}_scale", "float? {}_fixed_scale")
+_EXPERTS = _Experts("Tensor?[] {}", "str? {}_activation")
+CODECS: dict[object, Codec] = {
+    Buffer: Codec("Tensor {}"),
+    Buffer | None: Codec("Tensor? {}"),
+    int: Codec("SymInt {}"),
+    int | None: Codec("SymInt? {}"),
+    float: Codec("float {}"),
+    float | None: Codec("float? {}"),
+    bool: _Flag("bool {}"),
+    str: Codec("str {}"),
+    str | None: Codec("str? {}"),
+    torch.dtype | None: Codec("ScalarType? {}"),
+    Sequence[int] | None: _Sizes("SymInt[]? {}"),
+    QuantLike: _QUANT,
+    QuantLike | None: _QUANT,
+    Experts: _EXPERTS,
+    Experts | None: _EXPERTS,
+    DispatchHandle: _Handle(
+        *("str {}_context", "SymInt? {}_call", "SymInt {}_experts"),
+        *("SymInt {}_max_tokens", "SymInt {}_tokens", "Tensor[] {}_routes"),
+    ),
+}

@@ -1,0 +1,31 @@
+"""The front door: every public operation is one call of `run`."""
+
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from symfuse.api.context import Context
+from symfuse.api.tracing import trace
+from symfuse.runtime.calls.alone import run_alone
+from symfuse.runtime.calls.request import Request
+from symfuse.runtime.torch_private import never_compiled
+
+
+@never_compiled
+def run(kind: type[Request], ctx: Context | None, /, **arguments: Any) -> Any:
+    """Hand a call to its context's executor, or to a trace if torch.compile or autograd follow it."""
+    if not kind.is_collective:
+        return (
+            trace(kind, None, **arguments)
+            if is_dynamo_compiling()
+            else run_alone(kind, **arguments)
+        )
+    if not isinstance(ctx, Context):
+        raise TypeError(f"{kind.name} needs a symfuse.Context, got {type(ctx).__name__}")
+    executor = ctx._executor
+    if is_dynamo_compiling():
+        return trace(kind, executor.group, **arguments)
+    if kind.differentiable and kind.is_tracked(arguments):
+        executor.check(kind, arguments)
+        return trace(kind, executor.group, **arguments)
+    return executor.run(kind, arguments)

@@ -1,0 +1,57 @@
+"""A user's own kernel, built from `symfuse.device`."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+
+from symfuse.comms.rounds import packet_programs
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Request
+from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.launch.parameters import TRITON_TYPES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Request):
+    kernel: object
+    programs: int
+    args: tuple[Any, ...]
+    agreed: Mapping[str, Hashable] | None
+    results: Sequence[Buffer]
+    constants: Mapping[str, Any]
+
+    def check(self) -> None:
+        if not isinstance(self.kernel, triton.JITFunction):
+            raise TypeError(f"kernel must be a @triton.jit function, got {self.kernel!r}")
+        for buffer in buffers_in(self.args):
+            if buffer.device != self.group.device:
+                raise ValueError(f"every tensor must be on {self.group.device}")
+            if buffer.lazy or buffer.dtype not in TRITON_TYPES:
+                raise TypeError(f"a kernel cannot take a {buffer}, or a conjugated or negated view")
+        for result in self.results:
+            check_tensor("a result", result, self.group.device)
+            if not result.is_contiguous():
+                raise ValueError("results must be contiguous")
+
+    def terms(self) -> dict[str, object]:
+        return {**(self.agreed or {}), **self.constants, "programs": self.programs}
+
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        limit = packet_programs(plan.comm)
+        if not 1 <= self.programs <= limit:
+            raise ValueError(f"programs must be from 1 to {limit} here, got {self.programs}")
+        places = (plan.heap_offset(b) if b.numel() else None for b in buffers_in(self.args))
+        plan.terms["heap offsets"] = tuple(places)
+        plan.launch(self.kernel, self.programs, *self.args, results=self.results, **self.constants)
+        plan.record("custom", sum(result.nbytes for result in self.results))
+
+
+def buffers_in(args: tuple[Any, ...]) -> Iterator[Buffer]:
+    for arg in args:
+        if isinstance(arg, Buffer):
+            yield arg
+        elif isinstance(arg, tuple):
+            yield from buffers_in(arg)

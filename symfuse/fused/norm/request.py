@@ -1,0 +1,93 @@
+"""The options and the result that the fused norms share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from symfuse.fused.norm.rmsnorm import Norm, NormJob
+from symfuse.fused.planes import Outs, Planes, deliver_planes, quant_term, resolve_quant
+from symfuse.fused.quant.formats import QuantLike
+from symfuse.fused.rows import FLOATS
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.request import Delivery, Out, Output, Request
+from symfuse.runtime.launch.buffers import Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class NormResult:
+    values: torch.Tensor
+    """The normalised rows, quantised if asked."""
+    scales: torch.Tensor | None
+    """None without quantisation."""
+    residual: torch.Tensor
+    """The sum over ranks plus the residual: the next layer's residual."""
+    normed: torch.Tensor | None = None
+    """With `keep_normed`, the rows of `values` before quantisation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRequest(Request):
+    """A request that ends in the norm of a sum. The norm's weight is a field of each subclass."""
+
+    residual: Buffer | None = None
+    eps: float = 1e-6
+    quant: QuantLike | None = None
+    out: Outs = None
+    residual_out: Out = None
+    weight_offset: float = 0.0
+    keep_normed: bool = False
+
+    def check_norm(self, weight: Buffer, residual: Output) -> None:
+        """`residual` is the last of the outputs."""
+        check_tensor("weight", weight, None, dtypes=FLOATS, shape=residual.shape[-1:])
+        if self.residual is not None:
+            check_tensor(
+                "residual", self.residual, None, dtypes=[residual.dtype], shape=residual.shape
+            )
+        if not (0 <= self.eps < math.inf and math.isfinite(self.weight_offset)):
+            raise ValueError(
+                f"eps must be finite and not negative, and weight_offset finite: "
+                f"got {self.eps} and {self.weight_offset}"
+            )
+
+    def planes(self, total: Buffer, leading: Sequence[int]) -> Planes:
+        fmt, _ = resolve_quant(self.quant, self.group)
+        return Planes.of(total, leading, fmt, bool(self.keep_normed))
+
+    def norm_outputs(
+        self, total: Buffer, leading: Sequence[int], residual_shape: Sequence[int]
+    ) -> list[Output]:
+        """For rows like those of `total`, which the kernel reads."""
+        reads = total, self.residual
+        residual = Output("residual_out", self.residual_out, residual_shape, total.dtype, reads)
+        return [*self.planes(total, leading).outputs(self.out, reads), residual]
+
+    def terms(self) -> dict[str, object]:
+        return {**super().terms(), "quant": quant_term(self.quant, self.group)}
+
+    def job(self, plan: Planner, weight: Buffer, outputs: Sequence[Buffer]) -> NormJob:
+        weight, planes = plan.dense(weight), self.planes(outputs[-1], outputs[0].shape[:-1])
+        if any(map(weight.overlaps, outputs)):
+            raise ValueError("an output shares memory with the weight")
+        norm = Norm(
+            weight=weight,
+            weight_offset=float(self.weight_offset),
+            eps=float(self.eps),
+            residual=None if self.residual is None else plan.dense(self.residual),
+            residual_out=outputs[-1],
+            given_scale=resolve_quant(self.quant, self.group)[1],
+            rows=planes.rows,
+            format=planes.format,
+            keep_normed=planes.keep_unquantised,
+        )
+        return NormJob(norm, planes, outputs)
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        values, scales = deliver_planes(outputs, self.quant, self.out, by)
+        residual = by.put("residual_out", self.residual_out, outputs[-1])
+        normed = None if not self.keep_normed else values if self.quant is None else outputs[-2]
+        return NormResult(values, scales, residual, normed)

@@ -1,0 +1,132 @@
+"""A request: one call's arguments, with buffers for its tensors, and what follows from them."""
+
+import operator
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import Field, dataclass, fields
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, get_args
+
+import torch
+
+from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls.group import Group
+from symfuse.runtime.calls.key import Composite
+from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.launch.buffers import Buffer
+
+WRITTEN = "written"
+"""It marks a field that names where a result goes. Under tracing, that is filled by a copy."""
+
+Out = Annotated[Buffer | None, WRITTEN]
+
+
+class Output(NamedTuple):
+    """A tensor that an operation's kernels produce."""
+
+    name: str
+    given: Buffer | None
+    """The caller's tensor for it."""
+    shape: Sequence[int]
+    dtype: torch.dtype
+    reads: Sequence[Buffer | None] = ()
+    """Inputs that kernels read meanwhile. They may overwrite one exactly, but not in part."""
+    dim: int = 0
+    """Kernels, and `reads`, have this dimension in front."""
+    strides: Sequence[int] | None = None
+    """If it is not row-major."""
+
+
+class Delivery(Protocol):
+    """What `Request.result` may do, in a plan and under tracing alike."""
+
+    call_number: Any
+
+    def put(self, name: str, given: Any, tensor: Any) -> Any:
+        """`tensor`, in the caller's tensor if that is given."""
+
+    def scalar(self, value: float) -> Any:
+        """A new fp32 tensor of the shape `[1]`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(ABC):
+    """A subclass has a field for each argument, and its annotation says what becomes of that.
+
+    A `Buffer` must be a tensor on the group's device. Every field is among the terms that ranks
+    compare, a tensor by its dtype, unless it is `WRITTEN` or listed in `per_rank`.
+    """
+
+    name: ClassVar[str]
+    algorithms: ClassVar[Sequence[Any]] = ()
+    per_rank: ClassVar[Collection[str]] = ()
+    is_collective: ClassVar[bool] = True
+    """Whether it takes a context."""
+    differentiable: ClassVar[tuple[str, ...]] = ()
+    """The fields that get a gradient."""
+
+    group: Group
+
+    @classmethod
+    @cache
+    def arguments(cls) -> "tuple[Field[Any], ...]":
+        return fields(cls)[1:]
+
+    def check(self) -> None:
+        """Raise `TypeError` or `ValueError` for a bad argument. An override calls this first."""
+        for field in self.arguments():
+            value = getattr(self, field.name)
+            if field.type is Buffer or (field.type in (Buffer | None, Out) and value is not None):
+                check_tensor(field.name, value, self.group.device)
+
+    def check_gradient(self) -> None:  # noqa: B027
+        """Refuse the options with which a gradient would be lost. Dynamo traces it."""
+
+    @classmethod
+    def is_tracked(cls, arguments: Mapping[str, object]) -> bool:
+        """Whether autograd follows such a call."""
+        wanted = (
+            getattr(arguments.get(name), "requires_grad", False) for name in cls.differentiable
+        )
+        return torch.is_grad_enabled() and any(wanted)
+
+    def outputs(self) -> list[Output]:
+        """Tracing asks too, with symbolic sizes and no `check`. So branch on no size here."""
+        return []
+
+    def terms(self) -> dict[str, object]:
+        """What ranks must agree on. An override adds shapes, and gives options one spelling."""
+        return {
+            field.name: _term(field.type, getattr(self, field.name))
+            for field in self.arguments()
+            if not (is_written(field) or field.name in (*self.per_rank, "algorithm"))
+        }
+
+    @abstractmethod
+    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+        """Add the steps for one node. `outputs` are dense, and safe for kernels to write."""
+
+    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
+        """What the caller gets. Dynamo traces it, and then the fields are tensors."""
+        return by.put("out", getattr(self, "out", None), outputs[0]) if outputs else None
+
+
+def is_written(field: "Field[Any]") -> bool:
+    return WRITTEN in getattr(field.type, "__metadata__", ())
+
+
+def takes_tensors(annotation: Any) -> bool:
+    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
+        return annotation is Any or issubclass(annotation, Buffer | Composite)
+    return any(map(takes_tensors, get_args(annotation)))
+
+
+def _term(annotation: object, value: Any) -> object:
+    if isinstance(value, Buffer):
+        return value.dtype
+    if annotation is float:
+        return float(value) + 0.0  # Nor does the sign of a zero count.
+    return (
+        operator.index(value) if annotation is int else bool(value) if annotation is bool else value
+    )

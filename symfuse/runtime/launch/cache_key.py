@@ -1,0 +1,62 @@
+"""What a compiled kernel depends on beyond Triton's own cache key.
+
+That key has the source of each `@triton.jit` function, but not what those reach as attributes: a
+module's constants such as `layout.STATE`, a constant argument's properties, or the order of a named
+tuple's fields. This adds their values, so an edit elsewhere in a file recompiles nothing.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from functools import cache, cached_property
+from types import CodeType, ModuleType
+from typing import Any
+
+from triton.runtime.jit import JITCallable
+
+
+def hidden_inputs(kernel: Any, arguments: tuple[Any, ...]) -> str:
+    """`arguments` are the kernel's types and the values of its constants."""
+    return repr((_reached_from(kernel.fn), _spelled_out(arguments)))
+
+
+@cache
+def _reached_from(kernel: Any) -> list[str]:
+    facts, seen, pending = set(), {kernel}, [kernel]
+    while pending:
+        function = pending.pop()
+        names = set(_names_in(function.__code__))
+        for name in names & function.__globals__.keys():
+            value = function.__globals__[name]
+            if isinstance(value, JITCallable) and value.fn not in seen:
+                seen.add(value.fn)
+                pending.append(value.fn)
+            elif isinstance(value, ModuleType):
+                members = ((member, vars(value).get(member)) for member in names)
+                facts |= {f"{name}.{member}={n}" for member, n in members if isinstance(n, int)}
+            elif isinstance(value, type) and issubclass(value, tuple):
+                facts.add(f"{name}{getattr(value, '_fields', ())}")
+    return sorted(facts)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # A comprehension.
+            yield from _names_in(constant)
+
+
+def _spelled_out(value: Any) -> object:
+    if isinstance(value, tuple):
+        return getattr(value, "_fields", ()), [*map(_spelled_out, value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(name, _spelled_out(getattr(value, name))) for name in _attributes(type(value))]
+    return value if isinstance(value, int | float | str | None) else str(value)
+
+
+@cache
+def _attributes(kind: type) -> list[str]:
+    """Its fields, class variables and properties."""
+    properties = inspect.getmembers(kind, lambda m: isinstance(m, property | cached_property))
+    own = [name for name, _ in properties if name != "type"]  # That one is Triton's.
+    return [*vars(kind).get("__dataclass_fields__", ()), *own]

@@ -1,0 +1,123 @@
+"""Compiling one variant of a Triton kernel, once for all the ranks that share a cache."""
+
+import hashlib
+import json
+import struct
+import traceback
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import triton_key
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from symfuse.runtime.arch import Arch
+from symfuse.runtime.errors import SymfuseError
+from symfuse.runtime.faults.watchdog import compiling
+from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.launch.cache_key import hidden_inputs
+from symfuse.runtime.launch.parameters import TRITON_TYPES, Address, Pointer, Tma, like
+
+THREADS = 256
+"""Threads per program, unless a launch says otherwise."""
+
+# What a damaged entry gives: bad JSON, a missing field, or a library that does not load.
+_CACHE_FAULTS = (OSError, ImportError, json.JSONDecodeError, UnicodeDecodeError)
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    def hash(self) -> str:
+        arguments = *self.signature.values(), *self.constants.values()
+        return f"{super().hash()}-{hidden_inputs(self.fn, arguments)}"
+
+
+def build(
+    kernel: Any, args: tuple[Any, ...], constants: dict[str, Hashable], arch: Arch, threads: int
+) -> CompiledKernel:
+    """Compile the variant of `kernel` that these arguments pick. This needs no GPU."""
+    if set(constants) != set(kernel.arg_names[len(args) :]):
+        raise TypeError(
+            f"{kernel.__name__} takes {kernel.arg_names}, "
+            f"got {len(args)} arguments and the constants {list(constants)}"
+        )
+    values = {(kernel.arg_names.index(name),): value for name, value in constants.items()}
+    hints: dict[tuple[int, ...], list[list[object]]] = {}
+
+    def type_of(arg: Any, path: Any) -> Any:
+        if type(arg) in (int, Address, float):
+            return "fp32" if type(arg) is float else "i64"
+        if isinstance(arg, tuple):
+            return like(arg, [type_of(field, (*path, i)) for i, field in enumerate(arg)])
+        if isinstance(arg, Buffer | Pointer):
+            if arg.address % 16 == 0:
+                hints[path] = [["tt.divisibility", 16]]
+            return "*" + TRITON_TYPES[arg.dtype].name.replace("uint", "u").replace("int", "i")
+        if isinstance(arg, Tma | TensorDescriptor):
+            return mangle_type(arg.descriptor(0) if isinstance(arg, Tma) else arg)
+        values[path] = arg
+        return "constexpr"
+
+    types = [*type_of(args, ()), *["constexpr"] * len(constants)]
+    source = _Source(kernel, dict(zip(kernel.arg_names, types, strict=True)), values, hints)
+    chip = int(arch.name.removeprefix("sm_")) if arch.backend == "cuda" else arch.name
+    options = {
+        "num_warps": threads // arch.warp_size,
+        "num_stages": 1,  # Pipelining would move loads across the waits that guard them.
+        "enable_fp_fusion": False,  # So that results have the same bits on every target.
+    }
+    if arch.backend == "cuda":
+        # Left to itself, ptxas spills to make room for more programs than a grid ever has.
+        options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.pdl}
+    with compiling():
+        triton_key()  # The first takes most of a second, which ranks must not spend in turn.
+        with _compile_lock(f"{source.hash()}{options}"), naming_the_cache():
+            target = GPUTarget(arch.backend, chip, arch.warp_size)
+            return _checked(triton.compile(source, target, options))
+
+
+def _checked(compiled: CompiledKernel) -> CompiledKernel:
+    """The driver takes a binary without its length, and would read past a truncated one."""
+    binary = compiled.kernel
+    try:
+        magic, segments, sections, *sizes = struct.unpack_from("<4s28xQQ6x4H", binary)
+    except struct.error:
+        magic = b""
+    if magic != b"\x7fELF" or len(binary) < max(
+        segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]
+    ):
+        raise OSError(f"the binary of {compiled.name} is incomplete")
+    return compiled
+
+
+@contextmanager
+def naming_the_cache() -> Iterator[None]:
+    """For a block that uses Triton's cache, whose faults surface as errors of many kinds."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        in_cache = any(frame.f_globals["__name__"] == "triton.runtime.cache" for frame, _ in frames)
+        if not (in_cache or isinstance(error, _CACHE_FAULTS)):
+            raise
+        raise SymfuseError(
+            f"cannot use Triton's cache in {triton.knobs.cache.dir} "
+            f"({type(error).__name__}: {error}): delete that folder if it is damaged, "
+            "or set TRITON_CACHE_DIR to a writable one"
+        ) from error
+
+
+@contextmanager
+def _compile_lock(key: str) -> Iterator[None]:
+    """Let one rank compile a variant while the others wait for it to reach Triton's cache."""
+    folder = Path(triton.knobs.cache.dir, "symfuse-locks")
+    with ExitStack() as held:
+        with suppress(OSError, filelock.Timeout):  # Without the lock, work is only repeated.
+            name = hashlib.sha256(key.encode()).hexdigest()
+            held.enter_context(filelock.FileLock(folder / name, timeout=60))
+        yield

@@ -1,0 +1,13 @@
+"""This process's id, at no cost to a call. A forked child inherits contexts that are not its own."""
+
+import os
+
+pid = os.getpid()
+
+
+def _renew() -> None:
+    global pid
+    pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_renew)

@@ -1,0 +1,137 @@
+"""Every use of PyTorch's private API, so that a new release breaks one file at most.
+
+What each call needs has a public fallback. The rest is looked up when it is first used, as an
+attribute of this module, and a symbol that has moved gives an error that names it.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+
+from symfuse.runtime.errors import SymfuseError
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_MEMBERS = {
+    # Of a process group, or of its backend.
+    "register_backend": "_register_backend",
+    "set_default_backend": "_set_default_backend",
+    "get_backend": "_get_backend",
+    "start_coalescing": "_start_coalescing",
+    "end_coalescing": "_end_coalescing",
+    "set_default_timeout": "_set_default_timeout",
+    # Of a receive's work, and of a backend's options.
+    "source_rank": "_source_rank",
+    "timeout": "_timeout",
+    "interfaces": "_devices",
+    # Of an FX node, an op and a library of ops.
+    "is_erased": "_erased",
+    "schema": "_schema",
+    "register_effect": "_register_effectful_op",
+}
+"""Each is a function here: `get_backend(group)` is `group._get_backend`."""
+_SYMBOLS = {
+    "resolve_group": "torch.distributed.distributed_c10d:_resolve_process_group",
+    "world": "torch.distributed.distributed_c10d:_world",
+    # Custom ops and Inductor.
+    "ORDERED": "torch._library.effects:EffectType.ORDERED",
+    "register_lowering": "torch._inductor.lowering:register_lowering",
+    "CollectiveKernel": "torch._inductor.ir:_CollectiveKernel",
+    "IRNode": "torch._inductor.ir:IRNode",
+    "TensorBox": "torch._inductor.ir:TensorBox",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "hash_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
+    "OpOverload": "torch._ops:OpOverload",
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "functional_collectives": "torch:ops._c10d_functional",
+    "unsafe_view": "torch:ops.aten._unsafe_view",
+    # The benchmarks' peers.
+    "scaled_mm": "torch:_scaled_mm",
+    "sleep_cycles": "torch.cuda:_sleep",
+    "symmetric_memory": "torch.distributed._symmetric_memory:",
+}
+
+
+def _moved(symbol: str) -> SymfuseError:
+    return SymfuseError(
+        f"this needs {symbol}, which PyTorch {torch.__version__} does not have: "
+        "update symfuse, or use an earlier PyTorch"
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MEMBERS:
+        return lambda owner: _member(owner, _MEMBERS[name])
+    if name not in _SYMBOLS:
+        raise AttributeError(name)
+    try:
+        globals()[name] = pkgutil.resolve_name(_SYMBOLS[name])
+    except (AttributeError, ImportError) as error:
+        raise _moved(_SYMBOLS[name].replace(":", ".")) from error
+    return globals()[name]
+
+
+def _or_else(symbol: str, fallback: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(symbol)
+    except (AttributeError, ImportError):
+        return fallback
+
+
+# The public forms of these four cost an eager call microseconds.
+raw_stream: Callable[[int], int] = _or_else(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+current_device: Callable[[], int] = _or_else("torch._C:_cuda_getDevice", torch.cuda.current_device)
+is_capturing: Callable[[], bool] = _or_else(
+    "torch._C:_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+)
+profiler_range = _or_else("torch._C._profiler:_RecordFunctionFast", torch.profiler.record_function)
+
+_profiler = torch.autograd.profiler
+
+
+def is_profiling() -> bool:
+    return getattr(_profiler, "_is_profiler_enabled", True)
+
+
+def is_dynamo_busy() -> bool:
+    """Whether any thread is inside torch.compile's compiler. False if there is no way to tell."""
+    # Its callbacks would not survive a reset, and an RLock has no `locked` before Python 3.14.
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    return repr(lock).startswith("<locked")
+
+
+def is_inductor_loaded() -> bool:
+    return "torch._inductor.lowering" in sys.modules
+
+
+def never_compiled(function: _F) -> _F:
+    """After a graph break, Dynamo compiles each function that runs. Not this one or its callees.
+
+    The public fallback imports Dynamo, and costs each call a wrapper.
+    """
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return torch.compiler.disable(function)
+    return function
+
+
+def _member(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise _moved(f"{type(owner).__name__}.{name}") from error
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    _member(options, "_timeout")
+    options._timeout = timeout
