@@ -1,6 +1,5 @@
 """Random experts, together with their reference."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,6 @@ WEIGHT_FORMATS = [
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Part(Request):
     """A part of an operation, as a call of its own."""
 
@@ -31,10 +29,10 @@ class Part(Request):
 
     x: Buffer
     add_steps: object
-    arguments: Any
+    others: Any
 
     def plan(self, plan, outputs):
-        vars(self)["made"] = self.add_steps(plan, self.x, *self.arguments)
+        vars(self)["made"] = self.add_steps(plan, self.x, *self.others)
 
     def result(self, outputs, by):
         return self.made
@@ -46,7 +44,7 @@ def alone(add_steps):
             return add_steps(plan, x, *arguments, **dict(zip(options, values, strict=True)))
 
         given = [*options.values()], *arguments
-        return run_alone(Part, x=x, add_steps=with_options, arguments=given)
+        return run_alone(Part, x=x, add_steps=with_options, others=given)
 
     return run
 

@@ -79,7 +79,7 @@ def test_a_stray_id_fails_every_rank(new_context):
     layer.traffic.ids[0][1, 0], results = 2, []
     message = assert_faults(layer.ctx, symfuse.SymfuseError, lambda: results.append(layer()))
     assert "the id 2," in message
-    assert "moe(num_experts=2" in message
+    assert "moe(" in message and "num_experts=2" in message
     assert_poisoned(results)  # On a GPU the call returns before its kernels fail.
 
 

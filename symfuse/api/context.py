@@ -16,7 +16,7 @@ from symfuse.comms.barrier import Agreement
 from symfuse.comms.custom import Launch
 from symfuse.multinode.executor import MultiNodeExecutor
 from symfuse.runtime.arch import DeviceLike
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.calls.peers import PeerExecutor
 from symfuse.runtime.startup.connect import Settings, Span, connect

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from symfuse.api.context import Context
 from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
 from symfuse.fused.matmul.request import GEMM_DTYPES
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.sizes import shard_range
 
 

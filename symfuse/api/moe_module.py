@@ -13,7 +13,7 @@ from symfuse.api.weights import quantize_experts
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 
 Router = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 

@@ -11,8 +11,8 @@ from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.routing import DispatchHandle, Routes
 from symfuse.fused.quant.formats import Quant, QuantLike
 from symfuse.fused.rows import FLOATS
+from symfuse.runtime.calls import Buffer
 from symfuse.runtime.calls.key import CallNumber
-from symfuse.runtime.launch.buffers import Buffer
 
 
 class Codec:

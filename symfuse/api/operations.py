@@ -18,7 +18,7 @@ from symfuse.fused.norm.reduce_scatter import ReduceScatterRmsNorm
 from symfuse.fused.quant.all_gather import AllGatherQuant
 from symfuse.fused.quant.all_reduce import AllReduceQuant
 from symfuse.fused.quant.local import Dequantize, Quantize
-from symfuse.runtime.calls.request import Request
+from symfuse.runtime.calls import Request
 
 OPERATIONS: dict[str, type[Request]] = {
     "all_reduce": AllReduce,

@@ -6,8 +6,8 @@ from torch.compiler import is_dynamo_compiling
 
 from symfuse.api.context import Context
 from symfuse.api.tracing import trace
+from symfuse.runtime.calls import Request
 from symfuse.runtime.calls.alone import run_alone
-from symfuse.runtime.calls.request import Request
 from symfuse.runtime.torch_private import never_compiled
 
 

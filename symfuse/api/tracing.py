@@ -14,7 +14,7 @@ from torch import Tensor
 
 from symfuse.api.op_arguments import CODECS
 from symfuse.api.operations import OPERATIONS
-from symfuse.runtime.calls.request import Request, is_written
+from symfuse.runtime.calls import Request, is_written
 
 
 class Op:

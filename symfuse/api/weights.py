@@ -8,7 +8,7 @@ from symfuse.fused.gemm import BLOCK
 from symfuse.fused.quant.formats import Element, Quant, format_of
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.arch import arch_of
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 
 WEIGHT_FORMATS = (
     "fp8_per_tensor",

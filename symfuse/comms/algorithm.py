@@ -5,10 +5,11 @@ The choice sees only what ranks agree on, so all of them choose alike.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from symfuse.comms.cost import Cost
-from symfuse.runtime.calls.planner import Planner
+from symfuse.comms.schedule import Route
+from symfuse.runtime.calls import Buffers, Planner
 from symfuse.runtime.startup import tuning
 
 Job = TypeVar("Job")
@@ -30,8 +31,38 @@ class Algorithm(ABC, Generic[Job]):
     def launch(self, plan: Planner, job: Job) -> None: ...
 
 
-def needs_heap(name: str, on_heap: bool) -> str | None:
-    return None if on_heap else f"{name} must be a heap tensor, contiguous and 16-byte aligned"
+class Routed(Algorithm[Job]):
+    """A kernel with two routes, as two algorithms: "streamed" and "direct".
+
+    The first takes all data through the staging buffers. With the second, peers access in place
+    whatever is on the heap.
+    """
+
+    needs: str
+    """Which tensor "direct" needs on the heap."""
+
+    def __init__(self, name: Literal["direct", "streamed"]) -> None:
+        self.name = name
+
+    @abstractmethod
+    def shared(self, job: Job) -> tuple[Buffers, Buffers]:
+        """What peers could pull from, and what they could push to."""
+
+    def route(self, plan: Planner, job: Job) -> Route:
+        sides = self.shared(job) if self.name == "direct" else ()
+        return Route(*(bool(side) and plan.on_heap(*side) for side in sides))
+
+    def unmet(self, plan: Planner, job: Job) -> str | None:
+        if self.name == "direct" and self.route(plan, job) == Route():
+            return f"{self.needs} must be a heap tensor, contiguous and 16-byte aligned"
+        return None
+
+    def agree_on_route(self, plan: Planner, job: Job) -> Route:
+        """For the launch. What peers access in place must lie alike in every rank's heap."""
+        route, (pulled, pushed) = self.route(plan, job), self.shared(job)
+        for name, taken, side in ("x at", route.pull, pulled), ("out at", route.push, pushed):
+            plan.terms[name] = [*map(plan.heap_offset, side)] if taken else None
+        return route
 
 
 def names_of(table: Iterable[Algorithm[Any]]) -> tuple[str, ...]:
@@ -46,7 +77,9 @@ def choose(
     if forced is not None:
         known = isinstance(forced, str) and forced in by_name
         reason = (
-            by_name[forced].unmet(plan, job) if known else f"it has {', '.join(map(repr, by_name))}"
+            by_name[forced].unmet(plan, job)
+            if known
+            else f"it has {' or '.join(map(repr, by_name))}"
         )
         if reason:
             raise ValueError(f"{plan.operation} cannot use algorithm={forced!r}: {reason}")

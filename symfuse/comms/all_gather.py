@@ -1,54 +1,35 @@
 """All-gather. A rank sends its `x` to each peer."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from symfuse.comms.algorithm import launch_best
-from symfuse.comms.move import DirectMove, Move, PacketMove, StreamedMove
+from symfuse.comms.move import ChunkMove, Move, PacketMove
 from symfuse.comms.schedule import Parts
-from symfuse.comms.shards import check_dim, gather_sizes, gathered_size, resized
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.comms.shards import AlongDim, gather_sizes, gathered_size
+from symfuse.runtime.calls import Buffers, Output, Planner
 
 
-@dataclass(frozen=True, kw_only=True)
-class AllGather(Request):
+class AllGather(AlongDim):
     name = "all_gather"
-    algorithms = (PacketMove(), DirectMove(), StreamedMove())
+    algorithms = (PacketMove(), ChunkMove("direct"), ChunkMove("streamed"))
 
-    x: Buffer
-    dim: int = 0
     sizes: Sequence[int] | None = None
-    out: Out = None
-    algorithm: str | None = None
-
-    @property
-    def axis(self) -> int:
-        return check_dim(self.x, self.dim)
 
     @property
     def shard_sizes(self) -> tuple[int, ...]:
-        return gather_sizes(self.sizes, self.x.shape[self.axis], self.group)
-
-    def check(self) -> None:
-        super().check()
-        gather_sizes(self.sizes, self.x.shape[self.axis], self.group)
+        return gather_sizes(self.sizes, self.length, self.group)
 
     def outputs(self) -> list[Output]:
-        x, axis = self.x, self.axis
-        shape = resized(x.shape, axis, gathered_size(self.sizes, x.shape[axis], self.group))
-        return [Output("out", self.out, shape, x.dtype, dim=axis)]
+        shape = self.resized(gathered_size(self.sizes, self.length, self.group))
+        return [Output("out", self.out, shape, self.x.dtype, dim=self.axis)]
 
     def terms(self) -> dict[str, object]:
-        shape = self.outputs()[0].shape
-        return {"shape": shape, **super().terms(), "dim": self.axis, "sizes": self.shard_sizes}
+        sizes = self.shard_sizes
+        return super().terms() | {"shape": self.resized(sum(sizes)), "sizes": sizes}
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         x, out = plan.dense(self.x, self.axis), outputs[0]
-        slice_bytes = math.prod(x.shape[1:]) * x.itemsize
-        shards = Parts.adjacent([size * slice_bytes for size in self.shard_sizes])
+        shards = self.parts(self.shard_sizes, x.itemsize)
         if x.overlaps(out) and x.address != out.address + shards.offsets[self.group.rank]:
             x = plan.clone(x)
         job = Move(x, out, Parts.overlaid([x.nbytes] * self.group.world_size), shards)

@@ -6,14 +6,12 @@
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.algorithm import Algorithm, Routed, launch_best
 from symfuse.comms.cost import Cost, packets_cost, two_shot_cost
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams, store_from_teams
@@ -28,16 +26,14 @@ from symfuse.comms.routes import (
     stride,
     targets_for,
 )
-from symfuse.comms.schedule import Parts, Route, Schedule, copy_tiling, stream_schedule
+from symfuse.comms.schedule import Parts, Schedule, copy_tiling, stream_schedule
 from symfuse.comms.shards import shard_sizes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Out, Output, Planner, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
 from symfuse.runtime.device.packets import exchange, exchange_and_reduce
 from symfuse.runtime.device.teams import to_all_teams
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, round_up
 
 
@@ -132,11 +128,11 @@ class Relayed(Algorithm[Reduction]):
         )
 
 
-class TwoShot(Algorithm[Reduction]):
-    name = "streamed"
+class TwoShot(Routed[Reduction]):
+    needs = "x or out"
 
-    def route(self, plan: Planner, job: Reduction) -> Route:
-        return Route()
+    def shared(self, job: Reduction) -> tuple[Buffers, Buffers]:
+        return [job.x], [job.out]
 
     def cost(self, plan: Planner, job: Reduction) -> Cost:
         half = job.shard_bytes(plan.comm.world_size) * (plan.comm.world_size - 1)
@@ -151,29 +147,14 @@ class TwoShot(Algorithm[Reduction]):
             *(job.x, job.out, shards, schedule),
             results=[job.out],
             OP=job.op,
-            ROUTE=self.route(plan, job),
+            ROUTE=self.agree_on_route(plan, job),
             TILING=copy_tiling(job.width, itemsize),
         )
 
 
-class DirectTwoShot(TwoShot):
-    name = "direct"
-
-    def route(self, plan: Planner, job: Reduction) -> Route:
-        return Route(pull=plan.on_heap(job.x), push=plan.on_heap(job.out))
-
-    def unmet(self, plan: Planner, job: Reduction) -> str | None:
-        return needs_heap("x or out", self.route(plan, job) != Route())
-
-    def launch(self, plan: Planner, job: Reduction) -> None:
-        plan.share_places(x=job.x, out=job.out)
-        super().launch(plan, job)
-
-
-@dataclass(frozen=True, kw_only=True)
 class AllReduce(Request):
     name = "all_reduce"
-    algorithms = (OneShot(), Relayed(), DirectTwoShot(), TwoShot())
+    algorithms = (OneShot(), Relayed(), TwoShot("direct"), TwoShot("streamed"))
 
     x: Buffer
     op: str = "sum"
@@ -181,15 +162,11 @@ class AllReduce(Request):
     algorithm: str | None = None
 
     def check(self) -> None:
-        super().check()
         check_reduction(self.x, self.op)
 
     def outputs(self) -> list[Output]:
         return [Output("out", self.out, self.x.shape, self.x.dtype, reads=[self.x])]
 
-    def terms(self) -> dict[str, object]:
-        return {"shape": self.x.shape, **super().terms()}
-
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         job = Reduction(plan.dense(self.x), outputs[0], self.op)
         launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)

@@ -1,8 +1,6 @@
 """All-to-all. A rank sends each peer its part of `x`."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -10,17 +8,15 @@ import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, launch_best
 from symfuse.comms.cost import Cost
-from symfuse.comms.move import DirectMove, Move, PacketMove, StreamedMove, move_chunks
+from symfuse.comms.move import ChunkMove, Move, PacketMove, move_chunks
 from symfuse.comms.schedule import Parts, Schedule, staging_bytes
-from symfuse.comms.shards import check_dim, check_sizes, gathered_size, resized, split_sizes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request
+from symfuse.comms.shards import AlongDim, check_sizes, gathered_size, split_sizes
+from symfuse.runtime.calls import Buffers, Output, Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, with_fault
-from symfuse.runtime.launch.buffers import Buffer
 
 _SIZES = tl.constexpr(Fault.SIZES.value)
 
@@ -85,8 +81,8 @@ class Exchange(NamedTuple):
 class _EqualParts(Algorithm[Exchange]):
     """In place, a chunk leaves before its replacement is copied in, unless peers push."""
 
-    def __init__(self, move: Algorithm[Move], *, in_place: bool) -> None:
-        self.name, self._move, self._in_place = move.name, move, in_place
+    def __init__(self, move: Algorithm[Move]) -> None:
+        self.name, self._move = move.name, move
 
     def unmet(self, plan: Planner, job: Exchange) -> str | None:
         unknown = "with sizes, a rank does not know its peers' layouts"
@@ -96,7 +92,7 @@ class _EqualParts(Algorithm[Exchange]):
         return self._move.cost(plan, job.move)
 
     def launch(self, plan: Planner, job: Exchange) -> None:
-        self._move.launch(plan, job.apart(plan, self._in_place))
+        self._move.launch(plan, job.apart(plan, in_place=self.name != "direct"))
 
 
 class _AnyParts(_EqualParts):
@@ -119,26 +115,17 @@ class _AnyParts(_EqualParts):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class AllToAll(Request):
+class AllToAll(AlongDim):
     name = "all_to_all"
     algorithms = (
-        _EqualParts(PacketMove(), in_place=True),
-        _EqualParts(DirectMove(), in_place=False),
-        _AnyParts(StreamedMove(), in_place=True),
+        _EqualParts(PacketMove()),
+        _EqualParts(ChunkMove("direct")),
+        _AnyParts(ChunkMove("streamed")),
     )
     per_rank = ("send_sizes", "recv_sizes")  # Each pair of ranks compares its own two.
 
-    x: Buffer
-    dim: int = 0
     send_sizes: Sequence[int] | None = None
     recv_sizes: Sequence[int] | None = None
-    out: Out = None
-    algorithm: str | None = None
-
-    @property
-    def axis(self) -> int:
-        return check_dim(self.x, self.dim)
 
     @property
     def is_equal(self) -> bool:
@@ -146,7 +133,7 @@ class AllToAll(Request):
 
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Those that this rank sends, and those that it receives."""
-        rank, world, total = self.group.rank, self.group.world_size, self.x.shape[self.axis]
+        rank, world, total = self.group.rank, self.group.world_size, self.length
         if self.is_equal:
             if total % world:
                 raise ValueError(
@@ -163,22 +150,19 @@ class AllToAll(Request):
         return sends, receives
 
     def check(self) -> None:
-        super().check()
         self.sizes()
 
     def outputs(self) -> list[Output]:
-        shape, axis = self.x.shape, self.axis
-        if self.recv_sizes is not None:
-            shape = resized(shape, axis, gathered_size(self.recv_sizes, 0, self.group))
-        return [Output("out", self.out, shape, self.x.dtype, dim=axis)]
+        sizes = self.recv_sizes
+        shape = self.resized(self.length if sizes is None else gathered_size(sizes, 0, self.group))
+        return [Output("out", self.out, shape, self.x.dtype, dim=self.axis)]
 
     def terms(self) -> dict[str, object]:
-        shape = self.x.shape if self.is_equal else resized(self.x.shape, self.axis, -1)
-        return {"shape": shape, **super().terms(), "dim": self.axis}
+        return super().terms() | {"shape": self.resized(self.length if self.is_equal else -1)}
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
-        x = plan.dense(self.x, self.axis)
-        slice_bytes = math.prod(x.shape[1:]) * x.itemsize
-        sends, receives = (Parts.adjacent([n * slice_bytes for n in side]) for side in self.sizes())
-        job = Exchange(Move(x, outputs[0], sends, receives), self.is_equal)
-        launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
+        sends, receives = (self.parts(sizes, self.x.itemsize) for sizes in self.sizes())
+        move = Move(plan.dense(self.x, self.axis), outputs[0], sends, receives)
+        launch_best(
+            plan, self.algorithms, Exchange(move, self.is_equal), self.algorithm, self.x.nbytes
+        )

@@ -1,16 +1,11 @@
 """Barrier."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import triton
 
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
+from symfuse.runtime.calls import Buffers, Planner, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -23,16 +18,14 @@ def meet(plan: Planner) -> None:
     plan.launch(_meet_kernel, 1, threads=64)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Barrier(Request):
     name = "barrier"
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         meet(plan)
         plan.record("direct", 0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Agreement(Request):
     """A barrier behind something that each rank has done by itself, such as an allocation."""
 
@@ -41,5 +34,5 @@ class Agreement(Request):
     def terms(self) -> dict[str, object]:
         return dict(self.on)
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         meet(plan)

@@ -6,13 +6,12 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.algorithm import Algorithm, Routed, launch_best
 from symfuse.comms.barrier import meet
 from symfuse.comms.cost import Cost, packets_cost, two_shot_cost
 from symfuse.comms.move import Move, PacketMove, words_of
@@ -29,22 +28,12 @@ from symfuse.comms.routes import (
     stride,
     target_on,
 )
-from symfuse.comms.schedule import (
-    Parts,
-    Route,
-    Schedule,
-    copy_tiling,
-    stream_schedule,
-    vector_width,
-)
+from symfuse.comms.schedule import Parts, Schedule, copy_tiling, stream_schedule, vector_width
 from symfuse.comms.shards import shard_sizes
-from symfuse.runtime.calls.group import Group
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Out, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Delivery, Out, Output, Planner, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -87,12 +76,6 @@ class Spread(NamedTuple):
     out: Buffer
     src: int
 
-    def as_move(self, group: Group) -> Move:
-        is_source, ranks = group.rank == self.src, range(group.world_size)
-        sends = Parts.overlaid([self.x.nbytes * (is_source and peer != self.src) for peer in ranks])
-        receives = Parts.overlaid([self.out.nbytes * (peer == self.src) for peer in ranks])
-        return Move(self.x, self.out, sends, receives)
-
 
 class _FromSource(Algorithm[Spread]):
     name = "packets"
@@ -101,14 +84,20 @@ class _FromSource(Algorithm[Spread]):
         return packets_cost(plan.comm, job.x.nbytes, job.x.nbytes * (plan.comm.world_size - 1))
 
     def launch(self, plan: Planner, job: Spread) -> None:
-        PacketMove().launch(plan, job.as_move(plan.group))
+        (x, out, src), ranks = job, range(plan.comm.world_size)
+        sends = Parts.overlaid([x.nbytes * (plan.comm.rank == src != peer) for peer in ranks])
+        receives = Parts.overlaid([out.nbytes * (peer == src) for peer in ranks])
+        PacketMove().launch(plan, Move(x, out, sends, receives))
 
 
-class _Relay(Algorithm[Spread]):
-    name, direct = "streamed", False
+class _Relay(Routed[Spread]):
+    needs = "x"
+
+    def shared(self, job: Spread) -> tuple[Buffers, Buffers]:
+        return [job.x], [job.x]
 
     def cost(self, plan: Planner, job: Spread) -> Cost:
-        return two_shot_cost(Route(self.direct, self.direct), 0, job.x.nbytes)
+        return two_shot_cost(self.route(plan, job), 0, job.x.nbytes)
 
     def launch(self, plan: Planner, job: Spread) -> None:
         if plan.comm.world_size == 1:
@@ -122,26 +111,14 @@ class _Relay(Algorithm[Spread]):
             schedule.programs(plan.comm.programs),
             *(words, job.src, Parts.adjacent(counts), schedule),
             results=[job.out],
-            DIRECT=self.direct,
+            DIRECT=self.agree_on_route(plan, job).pull,
             TILING=copy_tiling(unit // words.itemsize, words.itemsize),
         )
 
 
-class _DirectRelay(_Relay):
-    name, direct = "direct", True
-
-    def unmet(self, plan: Planner, job: Spread) -> str | None:
-        return needs_heap("x", plan.on_heap(job.x))
-
-    def launch(self, plan: Planner, job: Spread) -> None:
-        plan.share_places(x=job.x)
-        super().launch(plan, job)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Broadcast(Request):
     name = "broadcast"
-    algorithms = (_FromSource(), _DirectRelay(), _Relay())
+    algorithms = (_FromSource(), _Relay("direct"), _Relay("streamed"))
 
     x: Buffer
     src: int = 0
@@ -150,7 +127,6 @@ class Broadcast(Request):
     algorithm: str | None = None
 
     def check(self) -> None:
-        super().check()
         world_size = self.group.world_size
         if not 0 <= operator.index(self.src) < world_size:
             raise ValueError(f"src must be a rank from 0 to {world_size - 1}, got {self.src}")
@@ -160,10 +136,7 @@ class Broadcast(Request):
             return [Output("x", None, (0,), self.x.dtype)]
         return [Output("x", self.out, self.x.shape, self.x.dtype)]
 
-    def terms(self) -> dict[str, object]:
-        return {"shape": self.x.shape, **super().terms()}
-
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         out, src = outputs[0], operator.index(self.src)
         job = Spread(plan.dense(self.x) if self.group.rank == src else out, out, src)
         launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from symfuse.comms.rounds import round_bytes
 from symfuse.comms.schedule import Route
+from symfuse.runtime.calls import Communicator
 from symfuse.runtime.sizes import ceil_div
-from symfuse.runtime.startup.communicator import Communicator
 
 # Fitted to 2, 4 and 8 ranks on one H100. These four grow with the ranks that share the GPU.
 _LAUNCH_US = 0.5

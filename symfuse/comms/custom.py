@@ -1,26 +1,21 @@
 """A user's own kernel, built from `symfuse.device`."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import triton
 
 from symfuse.comms.rounds import packet_programs
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.calls import Buffer, Buffers, Planner, Request, check_tensor
 from symfuse.runtime.launch.parameters import TRITON_TYPES
 
 
-@dataclass(frozen=True, kw_only=True)
 class Launch(Request):
     kernel: object
     programs: int
     args: tuple[Any, ...]
     agreed: Mapping[str, Hashable] | None
-    results: Sequence[Buffer]
+    results: Buffers
     constants: Mapping[str, Any]
 
     def check(self) -> None:
@@ -39,7 +34,7 @@ class Launch(Request):
     def terms(self) -> dict[str, object]:
         return {**(self.agreed or {}), **self.constants, "programs": self.programs}
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         limit = packet_programs(plan.comm)
         if not 1 <= self.programs <= limit:
             raise ValueError(f"programs must be from 1 to {limit} here, got {self.programs}")

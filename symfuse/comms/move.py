@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, needs_heap
+from symfuse.comms.algorithm import Algorithm, Routed
 from symfuse.comms.cost import Cost, gather_cost, packets_cost
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams, store_from_teams
 from symfuse.comms.routes import (
@@ -25,20 +25,18 @@ from symfuse.comms.routes import (
 )
 from symfuse.comms.schedule import (
     Parts,
-    Route,
     Schedule,
     Tiling,
     copy_tiling,
     stream_schedule,
     vector_width,
 )
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Buffers, Planner
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -155,11 +153,16 @@ class PacketMove(Algorithm[Move]):
         launch_rounds(plan, _move_packets_kernel, job.arguments(), longest, width, result=job.out)
 
 
-class StreamedMove(Algorithm[Move]):
-    name, push = "streamed", False
+class ChunkMove(Routed[Move]):
+    """To be pushed, each sender's part must lie at the same place in every rank's `out`."""
+
+    needs = "out"
+
+    def shared(self, job: Move) -> tuple[Buffers, Buffers]:
+        return [], [job.out]
 
     def cost(self, plan: Planner, job: Move) -> Cost:
-        return gather_cost(Route(push=self.push), job.sent_bytes)
+        return gather_cost(self.route(plan, job), job.sent_bytes)
 
     def launch(self, plan: Planner, job: Move) -> None:
         schedule = stream_schedule(plan.comm, job.longest_bytes // job.unit_bytes, job.unit_bytes)
@@ -168,19 +171,6 @@ class StreamedMove(Algorithm[Move]):
             schedule.programs(plan.comm.programs),
             *(*job.arguments(), schedule),
             results=[job.out],
-            PUSH=self.push,
+            PUSH=self.agree_on_route(plan, job).push,
             TILING=job.tiling(),
         )
-
-
-class DirectMove(StreamedMove):
-    """Each sender's part must lie at the same place in every rank's `out`."""
-
-    name, push = "direct", True
-
-    def unmet(self, plan: Planner, job: Move) -> str | None:
-        return needs_heap("out", plan.on_heap(job.out))
-
-    def launch(self, plan: Planner, job: Move) -> None:
-        plan.share_places(out=job.out)
-        super().launch(plan, job)

@@ -1,33 +1,21 @@
 """Reduce-scatter. With `n` bytes in `x`, a rank's links carry `n (W - 1) / W` each way."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.algorithm import Algorithm, Routed, launch_best
 from symfuse.comms.cost import Cost, packets_cost, scatter_cost
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.routes import Chunk, first_start, offset_of, scatter, sources_for, stride
-from symfuse.comms.schedule import (
-    Parts,
-    Route,
-    Schedule,
-    copy_tiling,
-    stream_schedule,
-    vector_width,
-)
-from symfuse.comms.shards import check_dim, own_size, resized, split_sizes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request
+from symfuse.comms.schedule import Parts, Schedule, copy_tiling, stream_schedule, vector_width
+from symfuse.comms.shards import AlongDim, own_size, split_sizes
+from symfuse.runtime.calls import Buffer, Buffers, Output, Planner
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -83,11 +71,14 @@ class PacketScatter(Algorithm[Scatter]):
         reduce_by_packets(plan, job.x, job.out, job.shards.divided(job.width), job.width, job.op)
 
 
-class StreamedScatter(Algorithm[Scatter]):
-    name, pull = "streamed", False
+class ChunkScatter(Routed[Scatter]):
+    needs = "x"
+
+    def shared(self, job: Scatter) -> tuple[Buffers, Buffers]:
+        return [job.x], []
 
     def cost(self, plan: Planner, job: Scatter) -> Cost:
-        return scatter_cost(Route(self.pull), job.longest_bytes * (plan.comm.world_size - 1))
+        return scatter_cost(self.route(plan, job), job.longest_bytes * (plan.comm.world_size - 1))
 
     def launch(self, plan: Planner, job: Scatter) -> None:
         shards = job.shards.divided(job.width)
@@ -98,67 +89,40 @@ class StreamedScatter(Algorithm[Scatter]):
             *(job.x, job.out, shards, schedule),
             results=[job.out],
             OP=job.op,
-            PULL=self.pull,
+            PULL=self.agree_on_route(plan, job).pull,
             TILING=copy_tiling(job.width, job.x.itemsize),
         )
 
 
-class DirectScatter(StreamedScatter):
-    name, pull = "direct", True
-
-    def unmet(self, plan: Planner, job: Scatter) -> str | None:
-        return needs_heap("x", plan.on_heap(job.x))
-
-    def launch(self, plan: Planner, job: Scatter) -> None:
-        plan.share_places(x=job.x)
-        super().launch(plan, job)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReduceScatter(Request):
+class ReduceScatter(AlongDim):
     name = "reduce_scatter"
-    algorithms = (PacketScatter(), DirectScatter(), StreamedScatter())
+    algorithms = (PacketScatter(), ChunkScatter("direct"), ChunkScatter("streamed"))
 
-    x: Buffer
     op: str = "sum"
-    dim: int = 0
     sizes: Sequence[int] | None = None
-    out: Out = None
-    algorithm: str | None = None
 
     @property
-    def axis(self) -> int:
-        return check_dim(self.x, self.dim)
-
-    @cached_property
     def shard_sizes(self) -> tuple[int, ...]:
-        return split_sizes("sizes", self.sizes, self.x.shape[self.axis], self.group)
+        return split_sizes("sizes", self.sizes, self.length, self.group)
 
     def check(self) -> None:
-        super().check()
         check_reduction(self.x, self.op)
-        split_sizes("sizes", self.sizes, self.x.shape[self.axis], self.group)
 
     def outputs(self) -> list[Output]:
-        x, axis = self.x, self.axis
-        shape = resized(x.shape, axis, own_size(self.sizes, x.shape[axis], self.group))
-        reads = [] if self.out is None or self._is_in_place(self.out) else [x.to_front(axis)]
-        return [Output("out", self.out, shape, x.dtype, reads, axis)]
-
-    def _is_in_place(self, out: Buffer) -> bool:
-        before = sum(self.shard_sizes[: self.group.rank])
-        return out.address == self.x.to_front(self.axis)[before:].address
+        shape, x = (
+            self.resized(own_size(self.sizes, self.length, self.group)),
+            self.x.to_front(self.axis),
+        )
+        in_place = self.out is not None and (
+            self.out.address == x[sum(self.shard_sizes[: self.group.rank]) :].address
+        )
+        return [Output("out", self.out, shape, x.dtype, [] if in_place else [x], self.axis)]
 
     def terms(self) -> dict[str, object]:
-        return {
-            "shape": self.x.shape,
-            **super().terms(),
-            "dim": self.axis,
-            "sizes": self.shard_sizes,
-        }
+        return super().terms() | {"sizes": self.shard_sizes}
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
-        x = plan.dense(self.x, self.axis)
-        shards = Parts.adjacent([size * math.prod(x.shape[1:]) for size in self.shard_sizes])
-        job = Scatter(x, outputs[0], shards, self.op)
-        launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
+        job = Scatter(
+            plan.dense(self.x, self.axis), outputs[0], self.parts(self.shard_sizes), self.op
+        )
+        launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)

@@ -7,14 +7,12 @@ import triton.language as tl
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams
 from symfuse.comms.routes import Chunk, count_of
 from symfuse.comms.schedule import Parts
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Planner, check_tensor
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
-from symfuse.runtime.launch.buffers import Buffer
 
 _OPS = ("sum", "avg", "min", "max")
 DTYPES = (

@@ -11,15 +11,13 @@ import triton.language as tl
 
 from symfuse.comms.routes import Chunk, count_of, offset_of
 from symfuse.comms.schedule import Parts, Tiling, balanced
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Communicator, Planner
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.link import Frame, Link, healthy
 from symfuse.runtime.device.prefetch import prefetch_blocks
 from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import load_steps, store_steps, team_ranks
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import next_power_of_2
-from symfuse.runtime.startup.communicator import Communicator
 
 PACKET_THREADS = 512  # A thread's packets take their turns, so each thread should have few.
 

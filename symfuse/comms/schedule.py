@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from symfuse.runtime.calls import Communicator
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
-from symfuse.runtime.startup.communicator import Communicator
 
 ACCESSES = 4096  # That a program has in flight, to keep its share of memory busy.
 _MIN_CHUNK_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.

@@ -1,20 +1,45 @@
 """How a tensor is divided among the ranks, from a call's checked `dim` and sizes."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from symfuse.runtime.calls.group import Group
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.comms.schedule import Parts
+from symfuse.runtime.calls import Buffer, Group, Out, Request
 
 
-def check_dim(x: Buffer, dim: int) -> int:
-    """`dim` as a non-negative index."""
-    if not -x.dim() <= operator.index(dim) < x.dim():
-        raise ValueError(f"dim={dim} is out of range for x of shape {list(x.shape)}")
-    return operator.index(dim) % x.dim()
+class AlongDim(Request):
+    """A collective that splits or joins `x` along one dimension."""
+
+    x: Buffer
+    dim: int = 0
+    out: Out = None
+    algorithm: str | None = None
+
+    @property
+    def axis(self) -> int:
+        """`dim` as a checked, non-negative index."""
+        if not -self.x.dim() <= operator.index(self.dim) < self.x.dim():
+            raise ValueError(f"dim={self.dim} is out of range for x of shape {list(self.x.shape)}")
+        return operator.index(self.dim) % self.x.dim()
+
+    @property
+    def length(self) -> int:
+        return self.x.shape[self.axis]
+
+    def resized(self, length: int) -> tuple[int, ...]:
+        """The shape of `x` with another length."""
+        return (*self.x.shape[: self.axis], length, *self.x.shape[self.axis + 1 :])
+
+    def parts(self, sizes: Sequence[int], unit: int = 1) -> Parts:
+        """Of dense `x` or its like, in elements times `unit`."""
+        return Parts.adjacent([math.prod(self.resized(size)) * unit for size in sizes])
+
+    def terms(self) -> dict[str, object]:
+        return super().terms() | {"dim": self.axis}
 
 
 def check_sizes(name: str, sizes: Sequence[int], world_size: int) -> tuple[int, ...]:
@@ -70,7 +95,3 @@ def gathered_size(sizes: Sequence[int] | None, own: int, group: Group) -> int:
 
 def _count(size: Any) -> int:
     return size if isinstance(size, torch.SymInt) else operator.index(size)  # type: ignore[return-value]
-
-
-def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
-    return (*shape[:dim], size, *shape[dim + 1 :])

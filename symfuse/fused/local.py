@@ -7,9 +7,8 @@ import triton.language as tl
 
 from symfuse.fused.rows import Rows
 from symfuse.fused.tiles import Tile
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Planner
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
 
 

@@ -9,11 +9,16 @@ from torch import Tensor
 
 from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of, static_scale
 from symfuse.fused.rows import Matrix, Rows, planes_of, rows_of
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.group import Group
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import WRITTEN, Delivery, Output
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.calls import (
+    WRITTEN,
+    Buffer,
+    Buffers,
+    Delivery,
+    Group,
+    Output,
+    Planner,
+    check_tensor,
+)
 from symfuse.runtime.sizes import round_up
 
 OutLike = Tensor | tuple[Tensor, Tensor | None] | None
@@ -102,7 +107,7 @@ class Planes(NamedTuple):
             outputs.append(Output("normed", None, (*self.leading, self.hidden), self.dtype))
         return outputs
 
-    def matrices(self, plan: Planner, buffers: Sequence[Buffer]) -> tuple[Matrix, ...]:
+    def matrices(self, plan: Planner, buffers: Buffers) -> tuple[Matrix, ...]:
         """The outputs as a kernel that fills them takes them."""
         tiles = self.tiles()
         if len(tiles) > 1 and buffers[1].numel() > math.prod(self.leading) * tiles[1].width:

@@ -9,10 +9,8 @@ import triton.language as tl
 
 from symfuse.comms.schedule import Schedule, Tiling, balanced, copy_tiling
 from symfuse.fused.quant.formats import Format
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Planner, check_tensor
 from symfuse.runtime.constant import Constant
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 MAX_HIDDEN = 32768

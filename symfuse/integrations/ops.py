@@ -13,13 +13,11 @@ from symfuse.fused.matmul.gradients import BACKWARDS, Backward
 from symfuse.integrations.backend.access import group_context
 from symfuse.runtime import torch_private
 from symfuse.runtime.arch import arch_of
+from symfuse.runtime.calls import Buffer, Group, Output, Request
 from symfuse.runtime.calls.alone import executor_on, run_alone
-from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.key import tensors_in
 from symfuse.runtime.calls.planning import make_request
-from symfuse.runtime.calls.request import Output, Request
 from symfuse.runtime.errors import SymfuseError
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.torch_private import never_compiled
 
 GROUP_PREFIX = "group "

@@ -6,21 +6,17 @@ that hears any stamp but its own fails as it would in a kernel, and so takes its
 The *pulse* is a few words of host memory, through which the watchdog follows the device.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Final
 
 import torch
 import triton
 import triton.language as tl
 
+from symfuse.runtime.calls import Buffer, Buffers, Planner, Request
 from symfuse.runtime.calls.node import NodeExecutor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, with_fault
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import next_power_of_2
 
 TICKS: Final = 0  # It grows at each checkpoint, and is odd while a transfer is under way.
@@ -84,7 +80,6 @@ def _seal_kernel(frame: Frame) -> None:
     finish(begin(frame))
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Checkpoint(Request):
     name = "transfer between nodes"
 
@@ -97,22 +92,21 @@ class _Checkpoint(Request):
     def terms(self) -> dict[str, object]:
         return {}
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         args = self.stamps, len(self.stamps), self.stamp, self.pulse
         block = max(next_power_of_2(len(self.stamps)), _THREADS)
         plan.launch(self.kernel, 1, *args, threads=_THREADS, BLOCK=block)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Seal(Request):
     """Turn dense `results` into NaN if this rank has failed by now."""
 
     name = _Checkpoint.name
     per_rank = ("results",)
 
-    results: Sequence[Buffer]
+    results: Buffers
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         plan.launch(_seal_kernel, 1, results=self.results, threads=_THREADS)
 
 

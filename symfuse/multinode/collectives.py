@@ -1,7 +1,6 @@
 """The plain collectives across nodes."""
 
 import operator
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,34 +13,31 @@ from symfuse.comms.broadcast import Broadcast
 from symfuse.comms.reduce_scatter import ReduceScatter
 from symfuse.multinode import stages
 from symfuse.multinode.nodes import Nodes, as_bytes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.calls import Buffers, Planner
 
 
-def agreement(nodes: Nodes, plan: Planner, request: Agreement, outputs: Sequence[Buffer]) -> None:
+def agreement(nodes: Nodes, plan: Planner, request: Agreement, outputs: Buffers) -> None:
     plan.call(nodes.at_home, Barrier)
 
 
-def all_reduce(nodes: Nodes, plan: Planner, request: AllReduce, outputs: Sequence[Buffer]) -> None:
+def all_reduce(nodes: Nodes, plan: Planner, request: AllReduce, outputs: Buffers) -> None:
     plan.call(stages.reduce_everywhere, nodes, plan.dense(request.x), request.op, outputs[0])
     nodes.record(plan, request.x.nbytes)
 
 
-def reduce_scatter(
-    nodes: Nodes, plan: Planner, request: ReduceScatter, outputs: Sequence[Buffer]
-) -> None:
+def reduce_scatter(nodes: Nodes, plan: Planner, request: ReduceScatter, outputs: Buffers) -> None:
     x, sizes = plan.dense(request.x, request.axis), dict(enumerate(request.shard_sizes))
     plan.call(stages.scatter_sum, nodes, x, sizes, request.op, outputs[0])
     nodes.record(plan, x.nbytes)
 
 
-def all_gather(nodes: Nodes, plan: Planner, request: AllGather, outputs: Sequence[Buffer]) -> None:
+def all_gather(nodes: Nodes, plan: Planner, request: AllGather, outputs: Buffers) -> None:
     x, sizes = plan.dense(request.x, request.axis), dict(enumerate(request.shard_sizes))
     plan.call(stages.gather, nodes, [x], sizes, outputs)
     nodes.record(plan, outputs[0].nbytes)
 
 
-def all_to_all(nodes: Nodes, plan: Planner, request: AllToAll, outputs: Sequence[Buffer]) -> None:
+def all_to_all(nodes: Nodes, plan: Planner, request: AllToAll, outputs: Buffers) -> None:
     """Every byte for another node must cross, whoever carries it, so there is only one level."""
     x, out, (sends, receives) = plan.dense(request.x, request.axis), outputs[0], request.sizes()
 
@@ -57,7 +53,7 @@ def all_to_all(nodes: Nodes, plan: Planner, request: AllToAll, outputs: Sequence
         nodes.say(f"all_to_all gains nothing from two levels, and uses {nodes.backend}")
 
 
-def broadcast(nodes: Nodes, plan: Planner, request: Broadcast, outputs: Sequence[Buffer]) -> None:
+def broadcast(nodes: Nodes, plan: Planner, request: Broadcast, outputs: Buffers) -> None:
     src = operator.index(request.src)
     data = plan.clone(request.x) if nodes.rank == src else outputs[0]
     plan.call(_deal_and_gather, nodes, data, src, plan.on_heap(data))
@@ -83,7 +79,7 @@ def _deal_and_gather(nodes: Nodes, x: Tensor, src: int, on_heap: bool) -> None:
     data.copy_(gathered)  # A copy onto itself launches nothing.
 
 
-def barrier(nodes: Nodes, plan: Planner, request: Barrier, outputs: Sequence[Buffer]) -> None:
+def barrier(nodes: Nodes, plan: Planner, request: Barrier, outputs: Buffers) -> None:
     """A proxy sends its stamp once all ranks of its node have come."""
     clients, proxies = nodes.topology.clients, nodes.topology.proxies
     plan.call(nodes.at_home, Barrier)

@@ -1,6 +1,6 @@
 """The executor for ranks that do not all share memory: one for each node, and a network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -30,17 +30,13 @@ from symfuse.multinode.network import Network
 from symfuse.multinode.nodes import Nodes
 from symfuse.multinode.roll import name_ranks
 from symfuse.runtime.arch import arch_of
-from symfuse.runtime.calls.group import Group
+from symfuse.runtime.calls import Buffer, Buffers, Communicator, Group, Planner, Request
 from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.calls.peers import PeerExecutor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
 from symfuse.runtime.calls.steps import Plan
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.faults.recorder import describe
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.memory.heap import Heap
-from symfuse.runtime.startup.communicator import Communicator
 from symfuse.runtime.startup.connect import Settings, Span, connect
 from symfuse.runtime.startup.rendezvous import Rendezvous
 from symfuse.runtime.threads import outside_capture
@@ -50,7 +46,7 @@ _NEEDS_ONE_NODE = (
     "this needs every peer's memory, and the context's ranks do not all share a node: "
     "make a process group and a context for each node"
 )
-_PLANNERS: dict[type[Request], Callable[[Nodes, Planner, Any, Sequence[Buffer]], None]] = {
+_PLANNERS: dict[type[Request], Callable[[Nodes, Planner, Any, Buffers], None]] = {
     Agreement: collectives.agreement,
     AllGather: collectives.all_gather,
     AllReduce: collectives.all_reduce,

@@ -7,7 +7,7 @@ So a token crosses once to each node, and one sum comes back from each. Batches 
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -24,12 +24,11 @@ from symfuse.fused.moe.shared import SharedExpert
 from symfuse.multinode import stages
 from symfuse.multinode.fold import fold
 from symfuse.multinode.nodes import Nodes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.calls import Buffer, Buffers, Planner
 from symfuse.runtime.sizes import shard_range
 
 
-def dispatch(nodes: Nodes, plan: Planner, request: Dispatch, outputs: Sequence[Buffer]) -> None:
+def dispatch(nodes: Nodes, plan: Planner, request: Dispatch, outputs: Buffers) -> None:
     at_home = _send_tokens(nodes, plan, request, into=outputs)
     for target, source in zip(outputs, at_home, strict=True):
         if target is not source:
@@ -37,7 +36,7 @@ def dispatch(nodes: Nodes, plan: Planner, request: Dispatch, outputs: Sequence[B
     nodes.record(plan, request.x.nbytes)
 
 
-def combine(nodes: Nodes, plan: Planner, request: Combine, outputs: Sequence[Buffer]) -> None:
+def combine(nodes: Nodes, plan: Planner, request: Combine, outputs: Buffers) -> None:
     y, max_tokens = request.y, request.handle._max_tokens
     if (capacity := math.prod(routed_on_node(request.group, max_tokens))) != y.shape[1]:
         y = _copy_rows(plan, plan.empty((len(y), capacity, y.shape[2]), y.dtype), y)
@@ -46,7 +45,7 @@ def combine(nodes: Nodes, plan: Planner, request: Combine, outputs: Sequence[Buf
     nodes.record(plan, outputs[0].nbytes)
 
 
-def moe(nodes: Nodes, plan: Planner, request: Moe, outputs: Sequence[Buffer]) -> None:
+def moe(nodes: Nodes, plan: Planner, request: Moe, outputs: Buffers) -> None:
     out, scale = outputs[0], float(request.routed_scale)
     sent = Dispatched.of(
         _send_tokens(nodes, plan, request.dispatch, request.plan_shared(plan, out))
@@ -56,9 +55,7 @@ def moe(nodes: Nodes, plan: Planner, request: Moe, outputs: Sequence[Buffer]) ->
     nodes.record(plan, out.nbytes)
 
 
-def shared_expert(
-    nodes: Nodes, plan: Planner, request: SharedExpert, outputs: Sequence[Buffer]
-) -> None:
+def shared_expert(nodes: Nodes, plan: Planner, request: SharedExpert, outputs: Buffers) -> None:
     """With `gather`. Without it the call meets no peer, and runs as on one node."""
     out = outputs[0]
     x, scales = request.start(plan, out)
@@ -82,7 +79,7 @@ def _send_tokens(
     plan: Planner,
     request: Dispatch,
     meanwhile: Callable[[], None] | None = None,
-    into: Sequence[Buffer] = (),
+    into: Buffers = (),
 ) -> list[Buffer]:
     """The outputs of this node's dispatch: those of `into`, wherever they have the right shape.
 

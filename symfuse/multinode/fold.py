@@ -1,20 +1,16 @@
 """Reducing terms that lie side by side on one rank: in order, and rounded once."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
+from symfuse.runtime.calls import Buffer, Buffers, Planner, Request
 from symfuse.runtime.calls.alone import run_alone
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.reduce import average, reduce_blocks
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
 
 
@@ -45,7 +41,6 @@ def _fold_kernel(
     tl.store(out + index, narrow(total, out.dtype.element_ty, ARCH), index < count)
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Fold(Request):
     name = "fold"
 
@@ -54,7 +49,7 @@ class _Fold(Request):
     op: str
     ranks: int
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         if count := self.out.numel():
             width, block = math.gcd(count, 16), 1 << 16 if plan.arch.backend == "cpu" else 2048
             plan.launch_local(

@@ -23,13 +23,12 @@ from symfuse.fused.quant.local import Dequantize, Quantize, quantize_rows
 from symfuse.multinode import stages
 from symfuse.multinode.fold import fold
 from symfuse.multinode.nodes import Nodes
+from symfuse.runtime.calls import Buffer, Buffers, Planner
 from symfuse.runtime.calls.alone import run_alone
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.launch.buffers import Buffer
 
 
 def reduce_scatter_rmsnorm(
-    nodes: Nodes, plan: Planner, request: ReduceScatterRmsNorm, outputs: Sequence[Buffer]
+    nodes: Nodes, plan: Planner, request: ReduceScatterRmsNorm, outputs: Buffers
 ) -> None:
     x, sizes = plan.dense(request.x), request.shard_sizes
     job, total = request.job(plan, request.weight, outputs), plan.empty(outputs[-1].shape, x.dtype)
@@ -46,7 +45,7 @@ def reduce_scatter_rmsnorm(
 
 
 def all_reduce_rmsnorm(
-    nodes: Nodes, plan: Planner, request: AllReduceRmsNorm, outputs: Sequence[Buffer]
+    nodes: Nodes, plan: Planner, request: AllReduceRmsNorm, outputs: Buffers
 ) -> None:
     x, job = plan.dense(request.x), request.job(plan, request.weight, outputs)
     plan.call(stages.reduce_everywhere, nodes, x, "sum", total := plan.empty(x.shape, x.dtype))
@@ -55,7 +54,7 @@ def all_reduce_rmsnorm(
 
 
 def all_gather_quant(
-    nodes: Nodes, plan: Planner, request: AllGatherQuant, outputs: Sequence[Buffer]
+    nodes: Nodes, plan: Planner, request: AllGatherQuant, outputs: Buffers
 ) -> None:
     (fmt, given), sizes = resolve_quant(request.quant, request.group), request.shards.counts
     planes, own = _own_planes(plan, request.planes, sizes[nodes.rank])
@@ -103,7 +102,7 @@ def _lay_out(scales: Tensor, out: Tensor, fmt: Format) -> None:
 
 
 def all_reduce_quant(
-    nodes: Nodes, plan: Planner, request: AllReduceQuant, outputs: Sequence[Buffer]
+    nodes: Nodes, plan: Planner, request: AllReduceQuant, outputs: Buffers
 ) -> None:
     quant = replace(as_quant(request.quant), layout="row_major")
     with request.as_rows(plan, outputs[0]) as (x, out):
@@ -125,7 +124,7 @@ def _reduce_quantised(nodes: Nodes, x: Tensor, op: str, quant: Quant, out: Tenso
 
 
 def all_gather_matmul(
-    nodes: Nodes, plan: Planner, request: AllGatherMatmul, outputs: Sequence[Buffer]
+    nodes: Nodes, plan: Planner, request: AllGatherMatmul, outputs: Buffers
 ) -> None:
     job = request.job(plan, outputs)
     plan.call(stages.gather, nodes, job.own, dict(enumerate(job.shards.counts)), job.gathered)
@@ -134,7 +133,7 @@ def all_gather_matmul(
 
 
 def matmul_reduce_scatter(
-    nodes: Nodes, plan: Planner, request: MatmulReduceScatter, outputs: Sequence[Buffer]
+    nodes: Nodes, plan: Planner, request: MatmulReduceScatter, outputs: Buffers
 ) -> None:
     with request.summing(plan, outputs) as (gemm, total, shards):
         multiply(plan, gemm, term := plan.empty((sum(shards.counts), total.shape[1]), total.dtype))

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from symfuse.multinode.guard import Guard
+from symfuse.runtime.calls import Planner, Request
 from symfuse.runtime.calls.node import NodeExecutor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
 from symfuse.runtime.errors import MismatchError
 from symfuse.runtime.faults.recorder import Description
 from symfuse.runtime.startup.topology import Topology

@@ -39,8 +39,10 @@ def test_a_step_that_goes_wrong_is_recorded_and_the_rest_run(script, tmp_path):
     def shell(name, line, timeout=60):
         return script.Step(name, ["/bin/sh", "-c", line], timeout)
 
-    measure = f"cp {ROOT}/tests/test_bench_v1.json {tmp_path}"
-    shutil.copy(ROOT / "tests" / "test_bench_v1.json", tmp_path / "absent.json")  # a stale one
+    measure = f"cp {ROOT}/tests/bench/test_bench_v1.json {tmp_path}"
+    shutil.copy(
+        ROOT / "tests" / "bench" / "test_bench_v1.json", tmp_path / "absent.json"
+    )  # a stale one
     steps = [
         shell("failing", f"{measure}/failing.json; echo $((6 * 7)) went wrong; exit 3"),
         shell("stuck", "trap 'exit 1' INT; sleep 600 & echo $!; wait", timeout=1),

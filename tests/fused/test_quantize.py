@@ -34,7 +34,8 @@ def assert_within_a_step(restored, x, step, fmt):
     elif fmt.is_fp4:
         bound = torch.maximum(step / 4, x.abs() / 4)
     else:
-        bound = torch.maximum(step * 2**-10, x.abs() / 16)
+        # A tie between subnormals is a whole half step off, and fp32 then rounds twice more.
+        bound = torch.maximum(step * 2**-10 + x.abs().float() * 2**-23, x.abs() / 16)
     assert ((restored - x.float()).abs() <= bound).all()
 
 

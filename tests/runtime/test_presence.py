@@ -90,12 +90,12 @@ def test_the_watchdog_sees_torch_compile():
     seen = []
 
     def backend(graph, _):
-        seen.append(watchdog._is_compiling())
+        seen.append(watchdog.is_compiling())
         return graph
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     assert seen == [True]
-    assert not watchdog._is_compiling()
+    assert not watchdog.is_compiling()
 
 
 @pytest.mark.parametrize("start", [0, layout.COUNT_MASK - 95])

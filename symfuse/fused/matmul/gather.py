@@ -5,7 +5,6 @@ A few of them first run ahead and pull the peers' rows, a block as high as a til
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, choose, launch_best
 from symfuse.comms.cost import Cost
-from symfuse.comms.move import Move, PacketMove, StreamedMove
+from symfuse.comms.move import ChunkMove, Move, PacketMove
 from symfuse.comms.schedule import Parts
 from symfuse.comms.shards import gather_sizes, gathered_size
 from symfuse.fused.gemm import FULL_GRID, Operand, choose_blocks, store_tile, tile_at
@@ -39,8 +38,7 @@ from symfuse.fused.matmul.staging import (
     row_bytes,
     stage,
 )
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Out, Output
+from symfuse.runtime.calls import Buffer, Buffers, Delivery, Out, Output, Planner
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, Scalar, healthy
@@ -52,7 +50,6 @@ from symfuse.runtime.device.progress import (
     draw_ticket,
 )
 from symfuse.runtime.errors import HeapExhaustedError
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.sizes import ceil_div, format_size, next_power_of_2, round_up
 
@@ -164,7 +161,7 @@ def _pull_kernel(frame: Frame, window: Window, planes: tl.tuple, first: tl.tenso
 class Gather(NamedTuple):
     """`gemm` multiplies the gathered planes, of which this rank has its `own` rows, into `out`."""
 
-    own: Sequence[Buffer]
+    own: Buffers
     gemm: Gemm
     out: Buffer
     shards: Parts
@@ -216,7 +213,7 @@ class _Pulled(Algorithm[Gather]):
 
 class _Sequential(Algorithm[Gather]):
     name = "sequential"
-    _gathers = (_Moved(PacketMove()), _Moved(StreamedMove()), _Pulled())
+    _gathers = (_Moved(PacketMove()), _Moved(ChunkMove("streamed")), _Pulled())
 
     def cost(self, plan: Planner, job: Gather) -> Cost:
         return BY_RULE
@@ -276,7 +273,6 @@ def _queue(plan: Planner, window: Window, height: int) -> Queue:
     return Queue(blocks, first, own, pullers, counters[:1], counters[1:2], counters[2:])
 
 
-@dataclass(frozen=True, kw_only=True)
 class AllGatherMatmul(GemmRequest):
     name = "all_gather_matmul"
     algorithms = (_Overlapped(), _Sequential())
@@ -289,10 +285,6 @@ class AllGatherMatmul(GemmRequest):
     def shard_sizes(self) -> tuple[int, ...]:
         return gather_sizes(self.sizes, len(self.x), self.group)
 
-    def check(self) -> None:
-        super().check()
-        gather_sizes(self.sizes, len(self.x), self.group)
-
     def outputs(self) -> list[Output]:
         """The GEMM's result, then the planes of the gathered `x`."""
         x = self.x
@@ -304,16 +296,16 @@ class AllGatherMatmul(GemmRequest):
         ]
 
     def terms(self) -> dict[str, object]:
-        shapes = tuple(output.shape for output in self.outputs()[1:])
-        return {"shapes": shapes, **super().terms(), "sizes": self.shard_sizes}
+        sizes, shapes = self.shard_sizes, [output.shape for output in self.outputs()[1:]]
+        return super().terms() | {"shape": shapes, "sizes": sizes}
 
-    def job(self, plan: Planner, outputs: Sequence[Buffer]) -> Gather:
+    def job(self, plan: Planner, outputs: Buffers) -> Gather:
         out, *gathered = (output.as_matrix() for output in outputs)
         own = self.gemm(plan, out)
         gemm = own._replace(x=own.x._replace(data=gathered[0], scales=gathered[-1]))
         return Gather(operand_planes(own.x), gemm, out, self.row_shards(self.shard_sizes))
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         launch_best(
             plan, self.algorithms, self.job(plan, outputs), self.algorithm, outputs[1].nbytes
         )

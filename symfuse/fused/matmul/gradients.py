@@ -9,7 +9,7 @@ from symfuse.comms.reduce_scatter import ReduceScatter
 from symfuse.comms.shards import shard_sizes
 from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
-from symfuse.runtime.calls.request import Request
+from symfuse.runtime.calls import Request
 
 Run = Callable[..., Any]
 """`run(kind, **arguments)` makes a call on the forward pass's context."""

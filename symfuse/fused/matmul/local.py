@@ -22,10 +22,9 @@ from symfuse.fused.gemm import (
 )
 from symfuse.fused.quant.formats import BYTE_ELEMENTS, Format
 from symfuse.runtime.arch import Arch
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Planner
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.parameters import Tma
 from symfuse.runtime.sizes import next_power_of_2
 

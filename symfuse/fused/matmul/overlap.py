@@ -5,8 +5,7 @@ import math
 from symfuse.comms.barrier import meet
 from symfuse.comms.cost import Cost
 from symfuse.comms.schedule import Parts
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.startup.communicator import Communicator
+from symfuse.runtime.calls import Communicator, Planner
 
 # These are estimates. At 8192 rows of Llama-70B on a shared H100, the overlapped gather takes 10 to
 # 56% longer than the bare GEMMs, and the scatter 55 to 73%. By the data sheets, NVLink takes 16% of

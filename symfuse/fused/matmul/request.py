@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -12,17 +11,13 @@ from symfuse.fused.gemm import BLOCK
 from symfuse.fused.matmul.local import Gemm, operand_of
 from symfuse.fused.quant.formats import E4M3FN, E4M3FNUZ
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Request
+from symfuse.runtime.calls import Buffer, Planner, Request, check_tensor
 from symfuse.runtime.errors import UnsupportedDeviceError
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
 
 GEMM_DTYPES = (*FLOATS, E4M3FN.dtype, E4M3FNUZ.dtype)
 
 
-@dataclass(frozen=True, kw_only=True)
 class GemmRequest(Request):
     differentiable = ("x", "weight", "bias")
     without_gradient: ClassVar[tuple[str, ...]] = ("out", "x_scales")
@@ -43,7 +38,6 @@ class GemmRequest(Request):
         return self.out_dtype or (self.x.dtype if self.x.dtype in FLOATS else FLOATS[0])
 
     def check(self) -> None:
-        super().check()
         x, weight, arch = self.x, self.weight, self.group.arch
         check_tensor("x", x, None, dtypes=GEMM_DTYPES)
         check_tensor("weight", weight, None, dtypes=[x.dtype])

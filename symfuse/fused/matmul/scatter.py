@@ -8,16 +8,16 @@ made.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, choose, launch_best
-from symfuse.comms.cost import Cost
-from symfuse.comms.reduce_scatter import DirectScatter, PacketScatter, Scatter, StreamedScatter
-from symfuse.comms.schedule import Parts
+from symfuse.comms.cost import Cost, scatter_cost
+from symfuse.comms.reduce_scatter import ChunkScatter, PacketScatter, Scatter
+from symfuse.comms.schedule import Parts, Route
 from symfuse.comms.shards import own_size, split_sizes
 from symfuse.fused.gemm import (
     BLOCK,
@@ -34,8 +34,7 @@ from symfuse.fused.matmul.overlap import BY_RULE, overlap_cost, wait_lightly
 from symfuse.fused.matmul.request import GemmRequest
 from symfuse.fused.norm.request import NormRequest
 from symfuse.fused.rows import check_rows
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Output
+from symfuse.runtime.calls import Buffer, Buffers, Delivery, Output, Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow
@@ -43,7 +42,6 @@ from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import covering
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
@@ -140,6 +138,10 @@ class _Job(NamedTuple):
     out: Buffer
     shards: Parts
 
+    @property
+    def longest_bytes(self) -> int:
+        return max(self.shards.counts) * self.out.shape[1] * self.out.itemsize
+
     def scatter(self, term: Buffer, total: Buffer) -> Scatter:
         elements = Parts.adjacent([count * term.shape[1] for count in self.shards.counts])
         return Scatter(term, total, elements, "sum")
@@ -216,6 +218,9 @@ class _Panels(_WholeTerm):
     def unmet(self, plan: Planner, job: _Job) -> str | None:
         return None if self._width(plan, job) else "no panel fits the workspace"
 
+    def cost(self, plan: Planner, job: _Job) -> Cost:
+        return scatter_cost(Route(pull=True), job.longest_bytes * (plan.comm.world_size - 1))
+
     def launch(self, plan: Planner, job: _Job) -> None:
         rows, out, panel = sum(job.shards.counts), job.out, self._width(plan, job)
         workspace = plan.workspace().retyped(out.dtype)
@@ -232,21 +237,19 @@ class _Sequential(Algorithm[_Job]):
     name = "sequential"
     _scatters = (
         _WholeTerm(PacketScatter()),
-        _Panels(DirectScatter()),
-        _WholeTerm(StreamedScatter()),
+        _Panels(ChunkScatter("direct")),
+        _WholeTerm(ChunkScatter("streamed")),
     )
 
     def cost(self, plan: Planner, job: _Job) -> Cost:
         return BY_RULE
 
     def launch(self, plan: Planner, job: _Job) -> None:
-        longest = max(job.shards.counts) * job.out.shape[1] * job.out.itemsize
-        scatter = choose(plan, self._scatters, job, None, longest)
+        scatter = choose(plan, self._scatters, job, None, job.longest_bytes)
         plan.terms["scatter"] = scatter.name
         scatter.launch(plan, job)
 
 
-@dataclass(frozen=True, kw_only=True)
 class MatmulReduceScatter(GemmRequest, NormRequest):
     name = "matmul_reduce_scatter"
     algorithms = (_Overlapped(), _Sequential())
@@ -287,7 +290,7 @@ class MatmulReduceScatter(GemmRequest, NormRequest):
 
     def terms(self) -> dict[str, object]:
         shape = len(self.x), *self.total.shape[1:]
-        terms = {"shape": shape, **super().terms(), "sizes": self.shard_sizes}
+        terms = super().terms() | {"shape": shape, "sizes": self.shard_sizes}
         return terms if self.norm_weight is not None else terms | {"eps": None}
 
     @property
@@ -295,9 +298,7 @@ class MatmulReduceScatter(GemmRequest, NormRequest):
         return math.prod(self.x.shape[:-1]) * len(self.weight) * self.dtype.itemsize
 
     @contextmanager
-    def summing(
-        self, plan: Planner, outputs: Sequence[Buffer]
-    ) -> Iterator[tuple[Gemm, Buffer, Parts]]:
+    def summing(self, plan: Planner, outputs: Buffers) -> Iterator[tuple[Gemm, Buffer, Parts]]:
         """This rank's GEMM, the matrix for its rows of the sum, and all ranks' rows.
 
         Any norm follows the steps of the block.
@@ -311,7 +312,7 @@ class MatmulReduceScatter(GemmRequest, NormRequest):
         if weight is not None:
             self.job(plan, weight, outputs).launch_on(plan, total)
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         with self.summing(plan, outputs) as job:
             launch_best(plan, self.algorithms, _Job(*job), self.algorithm, self.nbytes)
 

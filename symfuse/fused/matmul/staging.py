@@ -4,7 +4,7 @@ A row crosses each link once, and lands in an ordinary tensor. No rank writes to
 that is late holds up only its own rows. Shards that outgrow the workspace go a window at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import triton
@@ -13,13 +13,11 @@ import triton.language as tl
 from symfuse.comms.schedule import Parts
 from symfuse.fused.gemm import Lines
 from symfuse.fused.rows import Rows
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Buffers, Communicator, Planner
 from symfuse.runtime.device.addresses import on_peer
 from symfuse.runtime.device.link import Link, Scalar, pick
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.sizes import next_power_of_2, round_up
-from symfuse.runtime.startup.communicator import Communicator
 
 BATCH = 8
 """Rows that a program copies at once. It divides the rows of every tile."""
@@ -47,18 +45,18 @@ class Plane(NamedTuple):
     rows: Rows
 
 
-def row_bytes(planes: Sequence[Buffer]) -> int:
+def row_bytes(planes: Buffers) -> int:
     return sum(plane.shape[1] * plane.itemsize for plane in planes)
 
 
-def capacity(comm: Communicator, planes: Sequence[Buffer]) -> int:
+def capacity(comm: Communicator, planes: Buffers) -> int:
     """How many rows a rank can stage."""
     padding = _ALIGNMENT * (len(planes) - 1)
     return (len(comm.heap.workspace) - padding) // max(row_bytes(planes), 1)
 
 
 def stage(
-    plan: Planner, own: Sequence[Buffer], gathered: Sequence[Buffer], shards: Parts, threads: int
+    plan: Planner, own: Buffers, gathered: Buffers, shards: Parts, threads: int
 ) -> Iterator[tuple[Window, tuple[Plane, ...]]]:
     """Stage this rank's part of each window in turn. There is always at least one."""
     workspace, step = plan.workspace(), capacity(plan.comm, own)

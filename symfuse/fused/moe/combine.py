@@ -1,8 +1,6 @@
 """Combine. A rank sums its experts' results for a token, and sends its owner that one row."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -18,15 +16,12 @@ from symfuse.fused.moe.routing import (
     tokens_in_round,
 )
 from symfuse.fused.rows import check_rows
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Out, Output, Planner, Request, check_tensor
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import next_power_of_2
 
 
@@ -142,7 +137,6 @@ def _record_stream(routes: Routes) -> None:
         tensor.record_stream(torch.cuda.current_stream())
 
 
-@dataclass(frozen=True, kw_only=True)
 class Combine(Request):
     name = "combine"
 
@@ -153,7 +147,6 @@ class Combine(Request):
     out: Out = None
 
     def check(self) -> None:
-        super().check()
         y, handle = self.y, self.handle
         if not isinstance(handle, DispatchHandle):
             raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
@@ -174,14 +167,14 @@ class Combine(Request):
     def terms(self) -> dict[str, object]:
         # The age stands for all that the dispatch agreed on, and for the routing itself.
         age = self.handle._call
-        return {"shape": self.y.shape, **super().terms(), "handle": age and f"from {age} calls ago"}
+        return super().terms() | {"handle": age and f"from {age} calls ago"}
 
     def routes(self, plan: Planner) -> Routes:
         if self.group.device.type == "cuda":
             plan.call(_record_stream, self.handle._routes)
         return self.handle._routes
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         y, out = plan.dense(self.y), outputs[0]
         residual = None if self.residual is None else plan.dense(self.residual)
         y = plan.clone(y) if y.overlaps(out) else y

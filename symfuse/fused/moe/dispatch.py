@@ -9,7 +9,6 @@ gets, and the token's planes, which are written only for the ranks that need the
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -33,16 +32,13 @@ from symfuse.fused.quant.formats import Quant, QuantLike, as_quant, format_of
 from symfuse.fused.rows import FLOATS, Matrix, check_rows, rows_of
 from symfuse.fused.tiles import Tile, load_rows, store_rows
 from symfuse.runtime.arch import Arch
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Delivery, Output, Planner, Request, check_tensor
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish, reject_value
 from symfuse.runtime.device.link import Frame, Link, healthy, pointer_at
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
 
 _BLOCK = tl.constexpr(256)
@@ -285,7 +281,6 @@ class Dispatched(NamedTuple):
         return self.planes[1] if len(self.planes) > 1 else None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Dispatch(Request):
     name = "dispatch"
     per_rank = ("topk_ids", "topk_weights")  # Their types change nothing that travels.
@@ -308,7 +303,6 @@ class Dispatch(Request):
         return Planes.of(x, (self.shape.experts, self.group.world_size * self.max_tokens), fmt)
 
     def check(self) -> None:
-        super().check()
         x, ids = self.x, self.topk_ids
         check_rows("x", x)
         check_tensor("topk_ids", ids, None, dtypes=(torch.int32, torch.int64))
@@ -332,13 +326,13 @@ class Dispatch(Request):
         return [*self.planes.outputs(), *ints, Output("routes", None, choices, torch.float32)]
 
     def terms(self) -> dict[str, object]:
-        sizes = {"hidden": self.x.shape[1], "top_k": self.shape.top_k}
-        return {**sizes, **super().terms(), "quant": quant_term(self.quant, self.group)}
+        sizes = {"shape": (-1, self.x.shape[1]), "top_k": self.shape.top_k}
+        return super().terms() | sizes | {"quant": quant_term(self.quant, self.group)}
 
     def plan(
         self,
         plan: Planner,
-        outputs: Sequence[Buffer],
+        outputs: Buffers,
         *,
         meanwhile: Callable[[], None] | None = None,
         poison: bool = True,

@@ -7,7 +7,7 @@ import torch
 from symfuse.fused.gemm import BLOCK, Operand, Storage
 from symfuse.fused.quant.formats import BYTE_ELEMENTS, E2M1, INT8, Format
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.key import Composite, buffer_of
 from symfuse.runtime.sizes import ceil_div
 

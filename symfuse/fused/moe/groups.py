@@ -8,10 +8,9 @@ import triton.language as tl
 
 from symfuse.fused.gemm import tile_at
 from symfuse.runtime.arch import Arch
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Planner
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _MOST_PROGRAMS = 2048  # Beyond that they take turns, so that unused capacity costs nothing.

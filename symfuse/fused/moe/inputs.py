@@ -13,9 +13,8 @@ from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
 from symfuse.fused.quant.formats import BYTE_ELEMENTS, Format
 from symfuse.fused.rows import Rows, planes_of, rows_of
 from symfuse.fused.tiles import Tile, columns, load_rows, store_rows
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Planner
 from symfuse.runtime.device.floats import narrow, widen
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit

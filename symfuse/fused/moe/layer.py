@@ -1,7 +1,6 @@
 """The whole expert-parallel layer: dispatch beside the shared experts, the routed ones, combine."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
 from symfuse.fused.moe.combine import check_scale, launch_combine
@@ -10,12 +9,9 @@ from symfuse.fused.moe.experts import Experts, experts_term
 from symfuse.fused.moe.mlp import check_experts, plan_routed, plan_shared
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Output, Request
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.calls import Buffer, Buffers, Output, Planner, Request
 
 
-@dataclass(frozen=True, kw_only=True)
 class Moe(Request):
     name = "moe"
     per_rank = Dispatch.per_rank
@@ -42,7 +38,6 @@ class Moe(Request):
         )
 
     def check(self) -> None:
-        super().check()
         check_rows("x", self.x)
         self._check_fit("experts", self.experts)
         if self.shared is not None:
@@ -73,7 +68,7 @@ class Moe(Request):
         options = {"token_scales": sent.scales, "dtype": self.x.dtype}
         return plan_routed(plan, sent.planes[0], sent.counts, self.experts, **options)
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         out, dispatch = outputs[0], self.dispatch
         buffers = [plan.empty(output.shape, output.dtype) for output in dispatch.outputs()]
         dispatch.plan(plan, buffers, meanwhile=self.plan_shared(plan, out), poison=False)

@@ -25,11 +25,8 @@ from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
 from symfuse.fused.moe.inputs import as_operand, input_of
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.group import Group
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Group, Planner, check_tensor
 from symfuse.runtime.errors import UnsupportedDeviceError
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _ROUTED_ROWS = 64  # An expert's count is not known here, and is mostly far below its capacity.

@@ -12,9 +12,8 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
-from symfuse.runtime.calls.group import Group
+from symfuse.runtime.calls import Group, Planner
 from symfuse.runtime.calls.key import CallNumber, Composite
-from symfuse.runtime.calls.planner import Planner
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.device import layout
 from symfuse.runtime.errors import HeapExhaustedError

@@ -4,9 +4,6 @@ Without `gather` nothing crosses a link. With it, a rank sends its rows of the r
 peer, at one trip and one fence a tile, while its other programs go on multiplying.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
@@ -24,15 +21,12 @@ from symfuse.fused.moe.experts import Experts, experts_term
 from symfuse.fused.moe.mlp import check_experts, down_tile, plan_shared, plan_up
 from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Out, Output, Planner, Request, check_tensor
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, shard_range
 
 
@@ -124,7 +118,6 @@ def _check_scales(x: Buffer, scales: Buffer | None) -> None:
             raise ValueError(f"x_scales has shape {list(scales.shape)}, but must be {allowed}")
 
 
-@dataclass(frozen=True, kw_only=True)
 class SharedExpert(Request):
     name = "shared_expert"
     per_rank = ("addend",)
@@ -149,7 +142,6 @@ class SharedExpert(Request):
         return slice(*shard_range(len(self.x), self.group.world_size, self.group.rank))
 
     def check(self) -> None:
-        super().check()
         x = self.x
         check_tensor("x", x, None, dtypes=(*FLOATS, *BYTE_ELEMENTS))
         check_experts("experts", self.experts, self.group, self.dtype)
@@ -163,11 +155,8 @@ class SharedExpert(Request):
         return [Output("out", self.out, self.x.shape, self.dtype)]
 
     def terms(self) -> dict[str, object]:
-        terms = {"shape": self.x.shape, **super().terms(), "experts": experts_term(self.experts)}
-        return terms | {
-            "x_scales": None if self.x_scales is None else self.x_scales.shape,
-            "out": self.dtype,
-        }
+        scales, experts = self.x_scales and self.x_scales.shape, experts_term(self.experts)
+        return super().terms() | {"experts": experts, "x_scales": scales, "out": self.dtype}
 
     def start(self, plan: Planner, out: Buffer) -> tuple[Buffer, Buffer | None]:
         """Put the addend in `out`. Return this rank's rows of `x`, and their scales."""
@@ -180,7 +169,7 @@ class SharedExpert(Request):
             scales = scales.expand(len(self.x), scales.shape[-1])[self.rows]
         return self.x[self.rows], scales
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         out, experts = outputs[0], self.experts
         x, scales = self.start(plan, out)
         if self.gather and self.group.world_size > 1:

@@ -5,15 +5,13 @@ Rows that keep most programs busy take `two_shot.py`. Between the two, an all-re
 a norm that has the whole GPU to itself.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
-from symfuse.comms.all_reduce import DirectTwoShot, OneShot, Reduction, Relayed, TwoShot
+from symfuse.comms.algorithm import Algorithm, launch_best
+from symfuse.comms.all_reduce import OneShot, Reduction, Relayed, TwoShot
 from symfuse.comms.cost import Cost, packets_cost
 from symfuse.fused.norm.request import NormRequest
 from symfuse.fused.norm.rmsnorm import Norm, NormJob
@@ -29,13 +27,11 @@ from symfuse.fused.norm.split_rows import (
 from symfuse.fused.norm.two_shot import launch_two_shot_norm, two_shot_norm_pays
 from symfuse.fused.rows import check_rows
 from symfuse.fused.tiles import store_planes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Output
+from symfuse.runtime.calls import Buffer, Buffers, Output, Planner
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -70,7 +66,7 @@ class _ThenNorm(Algorithm[_Job]):
         self.name, self._all_reduce = all_reduce.name, all_reduce
 
     def unmet(self, plan: Planner, job: _Job) -> str | None:
-        return needs_heap("x", not self._all_reduce.unmet(plan, job.sum))
+        return self._all_reduce.unmet(plan, job.sum)
 
     def cost(self, plan: Planner, job: _Job) -> Cost:
         cost = self._all_reduce.cost(plan, job.sum)
@@ -99,10 +95,12 @@ class _OneShot(_ThenNorm):
         )
 
 
+class _Sum(TwoShot):
+    needs = "x"  # Its out is a temporary.
+
+
 class _TwoShot(_ThenNorm):
-    def __init__(self, all_reduce: TwoShot) -> None:
-        super().__init__(all_reduce)
-        self._route = all_reduce.route
+    _all_reduce: TwoShot
 
     def cost(self, plan: Planner, job: _Job) -> Cost:
         if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
@@ -112,17 +110,18 @@ class _TwoShot(_ThenNorm):
     def launch(self, plan: Planner, job: _Job) -> None:
         if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
             return super().launch(plan, job)
-        launch_two_shot_norm(plan, job.sum.x, job.norm, self._route(plan, job.sum).pull)
+        launch_two_shot_norm(
+            plan, job.sum.x, job.norm, self._all_reduce.agree_on_route(plan, job.sum).pull
+        )
 
 
-@dataclass(frozen=True, kw_only=True)
 class AllReduceRmsNorm(NormRequest):
     name = "all_reduce_rmsnorm"
     algorithms = (
         _OneShot(OneShot()),
         _ThenNorm(Relayed()),
-        _TwoShot(DirectTwoShot()),
-        _TwoShot(TwoShot()),
+        _TwoShot(_Sum("direct")),
+        _TwoShot(_Sum("streamed")),
     )
 
     x: Buffer
@@ -130,17 +129,13 @@ class AllReduceRmsNorm(NormRequest):
     algorithm: str | None = None
 
     def check(self) -> None:
-        super().check()
         check_rows("x", self.x)
         self.check_norm(self.weight, self.outputs()[-1])
 
     def outputs(self) -> list[Output]:
         return self.norm_outputs(self.x, self.x.shape[:-1], self.x.shape)
 
-    def terms(self) -> dict[str, object]:
-        return {"shape": self.x.shape, **super().terms()}
-
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         x = plan.dense(self.x)
         total = Reduction(x, plan.empty(x.shape, x.dtype), "sum")
         job = _Job(total, self.job(plan, self.weight, outputs))

@@ -6,14 +6,13 @@ A few rows travel as packets instead, at twice those bytes, and several programs
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.algorithm import Algorithm, Routed, launch_best
 from symfuse.comms.cost import Cost, packets_cost, scatter_cost, two_shot_cost
 from symfuse.comms.routes import (
     Chunk,
@@ -25,7 +24,7 @@ from symfuse.comms.routes import (
     sources_for,
     stride,
 )
-from symfuse.comms.schedule import Parts, Route, Schedule
+from symfuse.comms.schedule import Parts, Schedule
 from symfuse.comms.shards import shard_sizes
 from symfuse.fused.norm.request import NormRequest
 from symfuse.fused.norm.rmsnorm import Norm, NormJob, add_norm_quantize, load_norm_inputs
@@ -41,8 +40,7 @@ from symfuse.fused.norm.split_rows import (
 )
 from symfuse.fused.rows import Rows, check_rows, divide_rows
 from symfuse.fused.tiles import Tile, collect_planes, load_rows, publish_planes, store_planes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Output
+from symfuse.runtime.calls import Buffer, Buffers, Communicator, Output, Planner
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy, pick
@@ -50,8 +48,6 @@ from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.prefetch import prefetch_run
 from symfuse.runtime.device.reduce import reduce_blocks
 from symfuse.runtime.device.teams import team_ranks
-from symfuse.runtime.launch.buffers import Buffer
-from symfuse.runtime.startup.communicator import Communicator
 
 _PACKET_TOLL = 11  # A byte in packets holds a program up as long as this many plain ones: a fit.
 
@@ -176,11 +172,11 @@ class _Packets(Algorithm[_Job]):
         )
 
 
-class _Streamed(Algorithm[_Job]):
-    name = "streamed"
+class _Chunks(Routed[_Job]):
+    needs = "x or a gathered out"
 
-    def route(self, plan: Planner, job: _Job) -> Route:
-        return Route()
+    def shared(self, job: _Job) -> tuple[Buffers, Buffers]:
+        return [job.x], job.norm.outputs[:-1] if job.gather else []
 
     def cost(self, plan: Planner, job: _Job) -> Cost:
         route, (scattered, gathered) = self.route(plan, job), job.sent_bytes
@@ -192,11 +188,8 @@ class _Streamed(Algorithm[_Job]):
         return cost._replace(serial_bytes=job.owner_bytes)
 
     def launch(self, plan: Planner, job: _Job) -> None:
-        route, longest, (inward, outward) = (
-            self.route(plan, job),
-            job.shards.counts[0],
-            job.row_bytes,
-        )
+        route = self.agree_on_route(plan, job)
+        longest, (inward, outward) = job.shards.counts[0], job.row_bytes
         staged = max(0 if route.pull else inward, 0 if route.push else outward)
         rows, threads = _tile(plan.comm, job.norm.planes.rows, longest, bool(staged))
         grid = divide_rows(plan, longest, rows, staged)
@@ -212,20 +205,6 @@ class _Streamed(Algorithm[_Job]):
         )
 
 
-class _Direct(_Streamed):
-    name = "direct"
-
-    def route(self, plan: Planner, job: _Job) -> Route:
-        return Route(plan.on_heap(job.x), job.gather and plan.on_heap(*job.norm.outputs[:-1]))
-
-    def unmet(self, plan: Planner, job: _Job) -> str | None:
-        return needs_heap("x or a gathered out", self.route(plan, job) != Route())
-
-    def launch(self, plan: Planner, job: _Job) -> None:
-        plan.share_places(x=job.x, out=job.norm.outputs[:-1] if self.route(plan, job).push else ())
-        super().launch(plan, job)
-
-
 def _tile(comm: Communicator, rows: Rows, longest: int, staged: bool) -> tuple[Rows, int]:
     """A tile and its threads. To keep memory busy, a program needs four rows' loads in flight."""
     if comm.world_size > 2:
@@ -236,10 +215,9 @@ def _tile(comm: Communicator, rows: Rows, longest: int, staged: bool) -> tuple[R
     return rows, 256
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReduceScatterRmsNorm(NormRequest):
     name = "reduce_scatter_rmsnorm"
-    algorithms = (_Packets(), _Direct(), _Streamed())
+    algorithms = (_Packets(), _Chunks("direct"), _Chunks("streamed"))
 
     x: Buffer
     weight: Buffer
@@ -251,7 +229,6 @@ class ReduceScatterRmsNorm(NormRequest):
         return shard_sizes(math.prod(self.x.shape[:-1]), self.group.world_size)
 
     def check(self) -> None:
-        super().check()
         check_rows("x", self.x)
         self.check_norm(self.weight, self.outputs()[-1])
 
@@ -259,10 +236,7 @@ class ReduceScatterRmsNorm(NormRequest):
         x, own = self.x, self.shard_sizes[self.group.rank]
         return self.norm_outputs(x, x.shape[:-1] if self.gather else (own,), (own, x.shape[-1]))
 
-    def terms(self) -> dict[str, object]:
-        return {"shape": self.x.shape, **super().terms()}
-
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         x, norm = plan.dense(self.x), self.job(plan, self.weight, outputs)
         job = _Job(x, norm, Parts.adjacent(self.shard_sizes), bool(self.gather))
         launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)

@@ -11,10 +11,16 @@ from symfuse.fused.norm.rmsnorm import Norm, NormJob
 from symfuse.fused.planes import Outs, Planes, deliver_planes, quant_term, resolve_quant
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import FLOATS
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Out, Output, Request
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.calls import (
+    Buffer,
+    Buffers,
+    Delivery,
+    Out,
+    Output,
+    Planner,
+    Request,
+    check_tensor,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +35,6 @@ class NormResult:
     """With `keep_normed`, the rows of `values` before quantisation."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class NormRequest(Request):
     """A request that ends in the norm of a sum. The norm's weight is a field of each subclass."""
 
@@ -69,7 +74,7 @@ class NormRequest(Request):
     def terms(self) -> dict[str, object]:
         return {**super().terms(), "quant": quant_term(self.quant, self.group)}
 
-    def job(self, plan: Planner, weight: Buffer, outputs: Sequence[Buffer]) -> NormJob:
+    def job(self, plan: Planner, weight: Buffer, outputs: Buffers) -> NormJob:
         weight, planes = plan.dense(weight), self.planes(outputs[-1], outputs[0].shape[:-1])
         if any(map(weight.overlaps, outputs)):
             raise ValueError("an output shares memory with the weight")

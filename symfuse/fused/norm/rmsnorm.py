@@ -1,6 +1,5 @@
 """Device side: the residual, the norm and the quantisation, as every fused norm does them."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -12,9 +11,8 @@ from symfuse.fused.quant.codec import load_given, quantize_tile
 from symfuse.fused.quant.formats import Format
 from symfuse.fused.rows import Matrix, Rows
 from symfuse.fused.tiles import Tile, columns, first_column, load_rows, store_planes, store_rows
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Buffers, Planner
 from symfuse.runtime.device.floats import narrow, widen
-from symfuse.runtime.launch.buffers import Buffer
 
 _EARLY_WEIGHT = tl.constexpr(4096)  # The longest that is loaded before the sum.
 
@@ -148,7 +146,7 @@ class NormJob(NamedTuple):
 
     norm: Norm
     planes: Planes
-    outputs: Sequence[Buffer]
+    outputs: Buffers
 
     def arguments(self, plan: Planner, rows: Rows) -> tuple[Norm, tuple[Matrix, ...]]:
         """A kernel's views of the norm and of its planes, with this tile."""

@@ -21,6 +21,7 @@ from symfuse.fused.quant.codec import magnitudes
 from symfuse.fused.quant.formats import Format
 from symfuse.fused.rows import Rows
 from symfuse.fused.tiles import Tile, first_column, store_scale_words
+from symfuse.runtime.calls import Buffer, Communicator
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
@@ -36,9 +37,7 @@ from symfuse.runtime.device.teams import (
     to_all_teams,
 )
 from symfuse.runtime.device.words import from_words, to_words
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
-from symfuse.runtime.startup.communicator import Communicator
 
 _LEAST_BLOCK = 1024
 _MOST_PACKET_BYTES = 64 << 10  # Over all ranks, which one program's registers must hold.

@@ -23,14 +23,12 @@ from symfuse.comms.shards import shard_sizes
 from symfuse.fused.norm.rmsnorm import Norm, NormJob, add_residual, load_norm_inputs, norm_quantize
 from symfuse.fused.rows import Rows, divide_rows
 from symfuse.fused.tiles import Tile, load_rows, store_planes
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Communicator, Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, healthy
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.sizes import ceil_div
-from symfuse.runtime.startup.communicator import Communicator
 
 _MOST_TILE_BYTES = 16 << 10  # A program's registers hold two tiles, and their residuals.
 
@@ -116,8 +114,6 @@ def launch_two_shot_norm(plan: Planner, x: Buffer, job: NormJob, pull: bool) -> 
     rows = job.planes.rows
     shards = Parts.adjacent(shard_sizes(x.numel() // rows.width, plan.comm.world_size))
     grid = divide_rows(plan, shards.counts[0], rows, rows.padded_bytes)
-    if pull:
-        plan.share_places(x=x)
     plan.launch(
         _two_shot_norm_kernel,
         grid.programs,

@@ -2,29 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, launch_best, needs_heap
+from symfuse.comms.algorithm import Routed, launch_best
 from symfuse.comms.cost import Cost, gather_cost
 from symfuse.comms.routes import Chunk, count_of, first_start, offset_of, stride
-from symfuse.comms.schedule import Parts, Route, Schedule
+from symfuse.comms.schedule import Parts, Schedule
 from symfuse.comms.shards import gather_sizes, gathered_size
 from symfuse.fused.planes import Outs, Planes, deliver_planes, quant_term, resolve_quant
 from symfuse.fused.quant.codec import load_given, quantize_tile
 from symfuse.fused.quant.formats import QuantLike, as_quant
 from symfuse.fused.rows import check_rows, divide_rows
 from symfuse.fused.tiles import Tile, collect_planes, load_rows, publish_planes
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Delivery, Output, Planner, Request
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -66,21 +63,26 @@ class _Gather(NamedTuple):
     x: Buffer
     given_scale: Buffer | float
     planes: Planes
-    outputs: Sequence[Buffer]
+    outputs: Buffers
     shards: Parts
     """In rows."""
 
 
-class _Streamed(Algorithm[_Gather]):
-    name, push = "streamed", False
+class _QuantizeAndSend(Routed[_Gather]):
+    needs = "out"
+
+    def shared(self, job: _Gather) -> tuple[Buffers, Buffers]:
+        return [], job.outputs
 
     def cost(self, plan: Planner, job: _Gather) -> Cost:
         sent = max(job.shards.counts) * job.planes.row_bytes * (plan.comm.world_size - 1)
-        return gather_cost(Route(push=self.push), sent)
+        return gather_cost(self.route(plan, job), sent)
 
     def launch(self, plan: Planner, job: _Gather) -> None:
-        planes, staged_bytes = job.planes, 0 if self.push else job.planes.row_bytes
-        grid = divide_rows(plan, max(job.shards.counts), planes.rows, staged_bytes)
+        planes, push = job.planes, self.agree_on_route(plan, job).push
+        grid = divide_rows(
+            plan, max(job.shards.counts), planes.rows, 0 if push else planes.row_bytes
+        )
         plan.launch(
             _all_gather_quant_kernel,
             grid.programs,
@@ -93,27 +95,15 @@ class _Streamed(Algorithm[_Gather]):
             ),
             results=job.outputs,
             channels=grid.channels,
-            PUSH=self.push,
+            PUSH=push,
             ROWS=planes.rows,
             FORMAT=planes.format,
         )
 
 
-class _Direct(_Streamed):
-    name, push = "direct", True
-
-    def unmet(self, plan: Planner, job: _Gather) -> str | None:
-        return needs_heap("out", plan.on_heap(*job.outputs))
-
-    def launch(self, plan: Planner, job: _Gather) -> None:
-        plan.share_places(out=job.outputs)
-        super().launch(plan, job)
-
-
-@dataclass(frozen=True, kw_only=True)
 class AllGatherQuant(Request):
     name = "all_gather_quant"
-    algorithms = (_Direct(), _Streamed())
+    algorithms = (_QuantizeAndSend("direct"), _QuantizeAndSend("streamed"))
 
     x: Buffer
     quant: QuantLike
@@ -142,25 +132,20 @@ class AllGatherQuant(Request):
         return sum(self.shards.counts) * self.x.shape[-1] * self.x.itemsize
 
     def check(self) -> None:
-        super().check()
         check_rows("x", self.x)
         if self.x.dim() < 2:
             raise ValueError(f"x must have rows to gather, got shape {list(self.x.shape)}")
-        gather_sizes(self.sizes, len(self.x), self.group)
         as_quant(self.quant)
 
     def outputs(self) -> list[Output]:
         return self.planes.outputs(self.out, reads=[self.x])
 
     def terms(self) -> dict[str, object]:
-        return {
-            "shape": (*self.planes.leading, self.x.shape[-1]),
-            **super().terms(),
-            "quant": quant_term(self.quant, self.group),
-            "sizes": self.shard_sizes,
-        }
+        sizes, quant = self.shard_sizes, quant_term(self.quant, self.group)
+        shape = sum(sizes), *self.x.shape[1:]
+        return super().terms() | {"shape": shape, "quant": quant, "sizes": sizes}
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         _, given = resolve_quant(self.quant, self.group)
         job = _Gather(plan.dense(self.x), given, self.planes, outputs, self.shards)
         launch_best(plan, self.algorithms, job, self.algorithm, self.nbytes)

@@ -4,9 +4,8 @@ A rank quantises even the terms and sums that it keeps, so every rank gets the s
 row's bits do not depend on which rank owns it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -23,14 +22,12 @@ from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN, Matrix, divide_rows, planes_of, rows_of
 from symfuse.fused.tiles import Tile, load_rows, read_planes, stage_planes, store_rows
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls import Buffer, Buffers, Planner, check_tensor
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.reduce import average
-from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.parameters import Pointer
 from symfuse.runtime.sizes import round_up
 
@@ -126,7 +123,6 @@ class _TwoShot(Algorithm[_Reduction]):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class AllReduceQuant(AllReduce):
     algorithms = (_TwoShot(),)  # type: ignore[assignment]
 
@@ -163,7 +159,7 @@ class AllReduceQuant(AllReduce):
         yield source.view(*shape), target.view(*shape)
         plan.copy(out, target[:, :hidden])
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         with self.as_rows(plan, outputs[0]) as (x, out):
             job = _Reduction(x, out, self.op, self.format)
             launch_best(plan, self.algorithms, job, self.algorithm, self.x.nbytes)

@@ -1,7 +1,6 @@
 """Quantising and dequantising on one rank, with the arithmetic of the fused operations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,11 +13,8 @@ from symfuse.fused.quant.codec import dequantize_tile, load_given, quantize_tile
 from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of, scale_aside
 from symfuse.fused.rows import MAX_HIDDEN, check_rows, planes_of, rows_of
 from symfuse.fused.tiles import load_matrix, load_rows, store_planes, store_rows
-from symfuse.runtime.calls.checks import check_tensor
-from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Delivery, Output, Request
+from symfuse.runtime.calls import Buffer, Buffers, Delivery, Output, Planner, Request, check_tensor
 from symfuse.runtime.device.floats import widen
-from symfuse.runtime.launch.buffers import Buffer
 
 
 @triton.jit
@@ -56,7 +52,7 @@ def _dequantize_kernel(
 
 
 def quantize_rows(
-    plan: Planner, x: Buffer, fmt: Format | None, given: Buffer | float, outputs: Sequence[Buffer]
+    plan: Planner, x: Buffer, fmt: Format | None, given: Buffer | float, outputs: Buffers
 ) -> None:
     planes = Planes.of(x, x.shape[:-1], fmt)
     matrices = planes.matrices(plan, outputs)
@@ -64,7 +60,7 @@ def quantize_rows(
 
 
 def dequantize_rows(
-    plan: Planner, planes: Sequence[Buffer], fmt: Format, given: Buffer | float, out: Buffer
+    plan: Planner, planes: Buffers, fmt: Format, given: Buffer | float, out: Buffer
 ) -> None:
     """`planes` are laid out as `quantize_rows` leaves them."""
     rows = rows_of(out.shape[-1], out.itemsize, fmt)
@@ -72,7 +68,6 @@ def dequantize_rows(
     launch_tiles(plan, _dequantize_kernel, out, rows, matrices, given, FORMAT=fmt)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Quantize(Request):
     name, is_collective = "quantize", False
 
@@ -80,7 +75,6 @@ class Quantize(Request):
     quant: QuantLike
 
     def check(self) -> None:
-        super().check()
         check_rows("x", self.x)
         as_quant(self.quant)
 
@@ -88,14 +82,13 @@ class Quantize(Request):
         fmt, _ = resolve_quant(self.quant, self.group)
         return Planes.of(self.x, self.x.shape[:-1], fmt).outputs()
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         quantize_rows(plan, self.x, *resolve_quant(self.quant, self.group), outputs)
 
     def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
         return deliver_planes(outputs, self.quant, None, by)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Dequantize(Request):
     name, is_collective = "dequantize", False
 
@@ -113,7 +106,6 @@ class Dequantize(Request):
         return self.values.shape[-1] * packed if self.values.dim() else 0
 
     def check(self) -> None:
-        super().check()
         check_tensor("values", self.values, None, dtypes=[self.format.element.dtype])
         if not 1 <= self.hidden <= MAX_HIDDEN:
             shape = list(self.values.shape)
@@ -125,7 +117,7 @@ class Dequantize(Request):
     def outputs(self) -> list[Output]:
         return [Output("out", None, (*self.values.shape[:-1], self.hidden), torch.float32)]
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         fmt, values, scales, [out] = self.format, plan.dense(self.values), self.scales, outputs
         if fmt.is_static:
             return dequantize_rows(

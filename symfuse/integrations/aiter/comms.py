@@ -14,7 +14,7 @@ from symfuse.fused.quant.formats import Quant
 from symfuse.fused.rows import FLOATS
 from symfuse.launchers import init
 from symfuse.runtime.arch import resolve_device
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.memory.heap import ALIGNMENT, heap_size_for
 from symfuse.runtime.sizes import parse_size, round_up, shard_range
 

@@ -3,7 +3,6 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
+from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.alone import run_alone
-from symfuse.runtime.calls.checks import check_tensor
 from symfuse.runtime.sizes import ceil_div, shard_range
 
 
@@ -84,7 +83,6 @@ def _layer(
     return _unshuffled(name, weight) if shuffled else weight, scale
 
 
-@dataclass(frozen=True, kw_only=True)
 class _RankOfSharedExpert(SharedExpert):
     """One rank's part with no context, into an `out` whose type may differ from that of `x`."""
 

@@ -19,7 +19,7 @@ from symfuse.integrations.backend import collectives as serve
 from symfuse.integrations.backend.fallback import Fallback, on_contiguous
 from symfuse.integrations.backend.work import StreamWork, Work
 from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, close_context, open_context
-from symfuse.runtime.calls.checks import check_tensor
+from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.key import owns_memory, tensors_in
 from symfuse.runtime.torch_private import never_compiled
 

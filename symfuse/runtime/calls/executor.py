@@ -5,9 +5,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,21 +30,20 @@ from symfuse.runtime.calls.planning import make_plan, make_request, reads_values
 from symfuse.runtime.calls.request import Request
 from symfuse.runtime.calls.steps import Plan
 from symfuse.runtime.errors import SymfuseError
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.launch.buffers import Buffer, Buffers
 from symfuse.runtime.torch_private import current_device, is_profiling, profiler_range, raw_stream
 
 _MOST_PLANS = 1024
 _PACKAGE = str(Path(__file__).parents[2])
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Refusal(Request):
     error: Exception
 
     def check(self) -> None:
         raise self.error
 
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         raise self.error
 
 

@@ -20,7 +20,7 @@ from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
 from symfuse.runtime.faults.recorder import describe
 from symfuse.runtime.launch import kernels
-from symfuse.runtime.launch.buffers import Buffer, row_major
+from symfuse.runtime.launch.buffers import Buffer, Buffers, row_major
 from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.launch.kernels import Bound
 from symfuse.runtime.launch.parameters import Address
@@ -72,12 +72,6 @@ class Planner:
 
     def on_heap(self, *buffers: Buffer) -> bool:
         return None not in map(self.heap_offset, buffers)
-
-    def share_places(self, **buffers: Buffer | Sequence[Buffer]) -> None:
-        """For buffers that peers access in place, which must lie alike in every rank's heap."""
-        for name, given in buffers.items():
-            places = map(self.heap_offset, [given] if isinstance(given, Buffer) else given)
-            self.terms[f"{name} at"] = " and ".join(map(str, places))
 
     def channels_for(self, staged_bytes: int) -> int:
         """How many channels a program must pool to have staging buffers of this size."""
@@ -147,7 +141,7 @@ class Planner:
         function: Callable[..., Any],
         *args: object,
         meets_peers: bool = False,
-        returns: Sequence[Buffer] = (),
+        returns: Buffers = (),
     ) -> None:
         """Run `function` on the host in each call, with tensors for the buffers in `args`.
 

@@ -8,7 +8,7 @@ from symfuse.runtime.calls.checks import check_tensor, check_writable
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.key import tensors_in, with_buffers
 from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Output, Request, takes_tensors
+from symfuse.runtime.calls.request import Out, Output, Request, takes_tensors
 from symfuse.runtime.calls.steps import Plan
 from symfuse.runtime.launch.buffers import Buffer
 
@@ -35,13 +35,17 @@ def make_plan(
     request: Request, plan: Planner, add_steps: Callable[[Request, Planner, list[Buffer]], None]
 ) -> Plan:
     """`add_steps` is the executor's."""
+    for field in request.arguments():
+        value = getattr(request, field.name)
+        if field.type is Buffer or (field.type in (Buffer | None, Out) and value is not None):
+            check_tensor(field.name, value, request.group.device)
     request.check()
+    plan.terms = request.terms()
     outputs = request.outputs()
     targets = [_target(plan, output) for output in outputs]
     buffers = [_buffer(plan, *pair) for pair in zip(outputs, targets, strict=True)]
     if any(first.overlaps(second) for first, second in combinations(buffers, 2)):
         raise ValueError("two outputs share memory")
-    plan.terms = request.terms()
     add_steps(request, plan, buffers)
     for output, target, buffer in zip(outputs, targets, buffers, strict=True):
         plan.copy(target.to_front(output.dim), buffer)

@@ -6,15 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, dataclass, fields
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, dataclass_transform, get_args
 
 import torch
 
-from symfuse.runtime.calls.checks import check_tensor
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.key import Composite
 from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.launch.buffers import Buffer
+from symfuse.runtime.launch.buffers import Buffer, Buffers
 
 WRITTEN = "written"
 """It marks a field that names where a result goes. Under tracing, that is filled by a copy."""
@@ -50,12 +49,17 @@ class Delivery(Protocol):
         """A new fp32 tensor of the shape `[1]`."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request(ABC):
-    """A subclass has a field for each argument, and its annotation says what becomes of that.
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class _Frozen:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True, eq=False)(cls)
 
-    A `Buffer` must be a tensor on the group's device. Every field is among the terms that ranks
-    compare, a tensor by its dtype, unless it is `WRITTEN` or listed in `per_rank`.
+
+class Request(_Frozen, ABC):
+    """A subclass is a frozen dataclass, with a field for each argument.
+
+    A field's annotation says what becomes of it. A `Buffer` must be a tensor on the group's device.
+    Every field is among the terms that ranks compare, unless it is `WRITTEN` or in `per_rank`.
     """
 
     name: ClassVar[str]
@@ -74,13 +78,9 @@ class Request(ABC):
         return fields(cls)[1:]
 
     def check(self) -> None:
-        """Raise `TypeError` or `ValueError` for a bad argument. An override calls this first."""
-        for field in self.arguments():
-            value = getattr(self, field.name)
-            if field.type is Buffer or (field.type in (Buffer | None, Out) and value is not None):
-                check_tensor(field.name, value, self.group.device)
+        """Raise `TypeError` or `ValueError` for a bad argument. Each tensor is one already."""
 
-    def check_gradient(self) -> None:  # noqa: B027
+    def check_gradient(self) -> None:
         """Refuse the options with which a gradient would be lost. Dynamo traces it."""
 
     @classmethod
@@ -96,15 +96,19 @@ class Request(ABC):
         return []
 
     def terms(self) -> dict[str, object]:
-        """What ranks must agree on. An override adds shapes, and gives options one spelling."""
-        return {
-            field.name: _term(field.type, getattr(self, field.name))
-            for field in self.arguments()
-            if not (is_written(field) or field.name in (*self.per_rank, "algorithm"))
-        }
+        """What ranks must agree on: the first tensor's shape, each one's dtype, and the options.
+
+        An override leaves out sizes that may differ, and gives an option one spelling. It runs
+        ahead of `outputs`, and so can check those as well.
+        """
+        own = (*self.per_rank, "algorithm")  # The algorithm that is chosen joins them later.
+        compared = [f for f in self.arguments() if not (is_written(f) or f.name in own)]
+        shapes = [getattr(self, field.name).shape for field in compared if field.type is Buffer]
+        terms = {field.name: _term(field.type, getattr(self, field.name)) for field in compared}
+        return {"shape": shapes[0] if shapes else None, **terms}
 
     @abstractmethod
-    def plan(self, plan: Planner, outputs: Sequence[Buffer]) -> None:
+    def plan(self, plan: Planner, outputs: Buffers) -> None:
         """Add the steps for one node. `outputs` are dense, and safe for kernels to write."""
 
     def result(self, outputs: Sequence[Any], by: Delivery) -> Any:

@@ -16,13 +16,7 @@ import triton.language as tl
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.device.link import Link, channel_words, pick
-from symfuse.runtime.device.target import (
-    admit_next_kernel,
-    clock_ns,
-    load_word,
-    rarely,
-    store_word,
-)
+from symfuse.runtime.device.target import admit_next_kernel, clock_ns, load_word, rarely, store_word
 from symfuse.runtime.device.words import in_pairs
 
 WAITING = tl.constexpr(Fault.WAITING << 8)

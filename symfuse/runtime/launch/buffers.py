@@ -49,6 +49,9 @@ class Buffer:
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -135,3 +138,6 @@ class Buffer:
             tensor = tensor.view(self.dtype)
         start = tensor.storage_offset() + self.offset // self.itemsize if self.numel() else 0
         return tensor.as_strided(self.shape, self.strides, start)
+
+
+Buffers = Sequence[Buffer]
