@@ -166,6 +166,58 @@ def test_the_rest_is_handed_over_and_takes_no_heap(ctx):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_fallback_changes_just_the_elements_of_a_view(ctx, async_op):
+    """Each call runs on columns of matrices, and again on Gloo with contiguous tensors."""
+    product, rank, peer = dist.ReduceOp.PRODUCT, ctx.rank, 1 - ctx.rank
+    only_root = lambda tensors: tensors if rank == 0 else None  # noqa: E731
+    collectives = [
+        lambda a, b, c, **options: dist.all_reduce(a, product, **options),
+        lambda a, b, c, **options: dist.reduce(a, 0, product, **options),
+        lambda a, b, c, **options: dist.broadcast(a, 0, **options),
+        lambda a, b, c, **options: dist.all_gather([a, b], c, **options),
+        lambda a, b, c, **options: all_gather_single(a, b[:2], **options),
+        lambda a, b, c, **options: reduce_scatter_single(a[:2], b, product, **options),
+        lambda a, b, c, **options: dist.all_to_all_single(a, b, **options),
+        lambda a, b, c, **options: dist.gather(a, only_root([b, c]), 0, **options),
+        lambda a, b, c, **options: dist.scatter(a, only_root([b, c]), 0, **options),
+        lambda a, b, c, group, **_: (dist.irecv if rank else dist.isend)(a, peer, group),
+        lambda a, b, c, group, **_: dist.recv(a, group=group) if rank else dist.send(a, 1, group),
+    ]
+    with symfuse_group(ctx) as group:
+        group.device_type = None  # As on a group that the kernels cannot serve.
+        for collective in collectives:
+            matrix = torch.arange(16.0).view(4, 4) + 1 + rank
+            columns = matrix.T.contiguous()
+            for tensors, on in (matrix.T[:3], group), (columns[:3], None):
+                if isinstance(work := collective(*tensors, group=on, async_op=async_op), dist.Work):
+                    work.wait()
+            assert torch.equal(matrix.T, columns), collectives.index(collective)
+        group.device_type = ctx.device.type
+        if ctx.device.type == "cuda":
+            skip_unless_nccl_can_run(ctx)
+        matrix = torch.full((3, 4), 3.0, device=ctx.device)
+        dist.all_reduce(matrix[:, 1], product, group)
+        assert matrix.tolist() == [[3, 9, 3, 3]] * 3
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.filterwarnings("error:.*requires grad")
+def test_as_on_gloo_autograd_does_not_see_a_call(ctx):
+    x = torch.ones(4, device=ctx.device, requires_grad=True)
+    with symfuse_group(ctx) as group:
+        for _ in range(2):
+            dist.all_reduce(x, group=group)
+            dist.broadcast(x, 0, group=group)
+        assert x._version == 0
+        freed = torch.ones(2, 2, device=ctx.device).T
+        freed.untyped_storage().resize_(0)
+        for collective in (dist.all_reduce, lambda x, group: dist.broadcast(x, 0, group)):
+            with pytest.raises(TypeError, match="no memory"):
+                collective(freed, group=group)
+
+
+@pytest.mark.ranks(2)
 def test_a_batch_of_sends_and_receives_starts_as_one_where_it_can(ctx):
     with symfuse_group(ctx) as group:
         coalescing, x = mock.Mock(), torch.ones(1)

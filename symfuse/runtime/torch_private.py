@@ -7,6 +7,7 @@ attribute of this module, and a symbol that has moved gives an error that names 
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -114,14 +115,12 @@ def is_inductor_loaded() -> bool:
 def never_compiled(function: _F) -> _F:
     """After a graph break, Dynamo compiles each function that runs. Not this one or its callees.
 
-    The public fallback imports Dynamo, and costs each call a wrapper.
+    Without the private switch it does, which costs compile time but changes no result.
     """
-    try:
+    with suppress(AttributeError):
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    except AttributeError:
-        return torch.compiler.disable(function)
     return function
 
 

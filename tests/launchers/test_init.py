@@ -46,6 +46,16 @@ def test_a_group_of_its_own_goes_with_the_context():
         assert group() is None
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_group_of_its_own_lives_until_its_last_context_closes(first):
+    contexts = [symfuse.init(device="cpu") for _ in range(2)]
+    contexts.pop(first).close()
+    dist.barrier(contexts[0].group)
+    assert dist.is_initialized()
+    contexts[0].close()
+    assert not dist.is_initialized()
+
+
 def test_the_users_group_stays():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     group = dist.group.WORLD

@@ -66,6 +66,31 @@ def test_live_blocks_never_overlap(steps):
 
 
 @seeded
+@given(st.lists(st.integers(-9, 3000).filter(bool), max_size=60))
+def test_a_block_goes_in_the_first_gap_that_fits(steps):
+    size, live = 1 << 20, []
+    heap = Heap(HostRegion(size), size)
+    for step in steps:
+        if step < 0 and live:
+            heap.free(live.pop(step % len(live)))
+        elif step > 0:
+            taken = {(heap.offset_of(t) + at) // 512 for t in live for at in range(0, len(t), 512)}
+            starts = range(workspace_size(size), size, 512)
+            fits = (s for s in starts if taken.isdisjoint(range(s // 512, -(-(s + step) // 512))))
+            live.append(heap.allocate(step))
+            assert heap.offset_of(live[-1]) == next(fits)
+
+
+def test_an_allocation_does_not_look_at_those_before_it():
+    heap = Heap(HostRegion(8 << 20), 8 << 20)
+    blocks = [heap.allocate(1) for _ in range(10_000)]
+    assert len(heap._gaps) == 1  # All that it searches.
+    for block in blocks[::2] + blocks[1::2]:
+        heap.free(block)
+    assert len(heap._gaps) == 1 and heap.offset_of(heap.allocate(1)) == workspace_size(8 << 20)
+
+
+@seeded
 @given(st.integers(1, 1 << 36))
 def test_the_heap_size_that_an_error_names_is_enough(nbytes):
     size = heap_size_for(nbytes)

@@ -35,7 +35,8 @@ class GemmRequest(Request):
     @property
     def dtype(self) -> torch.dtype:
         """Of the result."""
-        return self.out_dtype or (self.x.dtype if self.x.dtype in FLOATS else FLOATS[0])
+        usual = self.x.dtype if self.x.dtype in FLOATS else torch.bfloat16
+        return usual if self.out_dtype is None else self.out_dtype
 
     def check(self) -> None:
         x, weight, arch = self.x, self.weight, self.group.arch
@@ -50,7 +51,8 @@ class GemmRequest(Request):
             raise UnsupportedDeviceError(
                 f"{arch.name} cannot multiply {x.dtype}: its fp8 is {arch.fp8}"
             )
-        if self.dtype not in (results := [x.dtype] if x.dtype in FLOATS else FLOATS):
+        results = [x.dtype] if x.dtype in FLOATS else FLOATS
+        if not any(self.dtype is dtype for dtype in results):
             raise TypeError(
                 f"out_dtype is {self.dtype}, but {x.dtype} gives {' or '.join(map(str, results))}"
             )

@@ -1,4 +1,4 @@
-"""Calls that take no context, such as `quantize`."""
+"""Calls that take no context, and so meet no peer."""
 
 import threading
 from typing import Any

@@ -72,8 +72,11 @@ class NodeExecutor(PeerExecutor):
             self._status.raise_if_failed()
 
     def _tell_peers(self, name: str, error: BaseException, is_fault: bool) -> None:
-        if is_fault or self._status.failed():
+        if self._status.failed():
+            return
+        if is_fault:
             self._status.abandon(error)
+            self._status.reported = True  # The caller gets its cause.
             return
         self._status.sign(self.count, describe(name, {"refused": type(error).__name__}))
         first = self._refused.start if self._refused.stop == self.count else self.count

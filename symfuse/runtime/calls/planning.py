@@ -8,7 +8,7 @@ from symfuse.runtime.calls.checks import check_tensor, check_writable
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.key import tensors_in, with_buffers
 from symfuse.runtime.calls.planner import Planner
-from symfuse.runtime.calls.request import Out, Output, Request, takes_tensors
+from symfuse.runtime.calls.request import SCALARS, Out, Output, Request, takes_tensors
 from symfuse.runtime.calls.steps import Plan
 from symfuse.runtime.launch.buffers import Buffer
 
@@ -36,9 +36,7 @@ def make_plan(
 ) -> Plan:
     """`add_steps` is the executor's."""
     for field in request.arguments():
-        value = getattr(request, field.name)
-        if field.type is Buffer or (field.type in (Buffer | None, Out) and value is not None):
-            check_tensor(field.name, value, request.group.device)
+        _check_type(field.name, field.type, getattr(request, field.name), request.group)
     request.check()
     plan.terms = request.terms()
     outputs = request.outputs()
@@ -50,6 +48,19 @@ def make_plan(
     for output, target, buffer in zip(outputs, targets, buffers, strict=True):
         plan.copy(target.to_front(output.dim), buffer)
     return plan.finish(targets, request.result(targets, plan))
+
+
+def _check_type(name: str, annotation: Any, value: Any, group: Group) -> None:
+    if annotation is Buffer or (annotation in (Buffer | None, Out) and value is not None):
+        check_tensor(name, value, group.device)
+    elif annotation in SCALARS:
+        try:
+            SCALARS[annotation](value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            article = "an" if annotation is int else "a"
+            raise TypeError(
+                f"{name} must be {article} {annotation.__name__}, got {value!r}"
+            ) from None
 
 
 def _target(plan: Planner, output: Output) -> Buffer:

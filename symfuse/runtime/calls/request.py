@@ -1,9 +1,10 @@
 """A request: one call's arguments, with buffers for its tensors, and what follows from them."""
 
+import math
 import operator
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import Field, dataclass, fields
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, dataclass_transform, get_args
@@ -19,6 +20,13 @@ WRITTEN = "written"
 """It marks a field that names where a result goes. Under tracing, that is filled by a copy."""
 
 Out = Annotated[Buffer | None, WRITTEN]
+
+SCALARS: dict[object, Callable[[Any], object]] = {
+    bool: bool,
+    int: operator.index,
+    float: lambda value: math.fsum([value, 0.0]),  # Unlike `float`, it takes no text.
+}
+"""By annotation: an option's one spelling, or an error."""
 
 
 class Output(NamedTuple):
@@ -129,8 +137,4 @@ def takes_tensors(annotation: Any) -> bool:
 def _term(annotation: object, value: Any) -> object:
     if isinstance(value, Buffer):
         return value.dtype
-    if annotation is float:
-        return float(value) + 0.0  # Nor does the sign of a zero count.
-    return (
-        operator.index(value) if annotation is int else bool(value) if annotation is bool else value
-    )
+    return SCALARS[annotation](value) if annotation in SCALARS else value

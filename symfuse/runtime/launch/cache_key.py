@@ -6,6 +6,7 @@ tuple's fields. This adds their values, so an edit elsewhere in a file recompile
 """
 
 import dataclasses
+import hashlib
 import inspect
 from collections.abc import Iterator
 from functools import cache, cached_property
@@ -17,7 +18,8 @@ from triton.runtime.jit import JITCallable
 
 def hidden_inputs(kernel: Any, arguments: tuple[Any, ...]) -> str:
     """`arguments` are the kernel's types and the values of its constants."""
-    return repr((_reached_from(kernel.fn), _spelled_out(arguments)))
+    facts = _reached_from(kernel.fn), _spelled_out(arguments)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 @cache

@@ -1,7 +1,7 @@
 """Compiling one variant of a Triton kernel, once for all the ranks that share a cache."""
 
 import hashlib
-import json
+import re
 import struct
 import traceback
 from collections.abc import Hashable, Iterator
@@ -27,8 +27,7 @@ from symfuse.runtime.launch.parameters import TRITON_TYPES, Address, Pointer, Tm
 THREADS = 256
 """Threads per program, unless a launch says otherwise."""
 
-# What a damaged entry gives: bad JSON, a missing field, or a library that does not load.
-_CACHE_FAULTS = (OSError, ImportError, json.JSONDecodeError, UnicodeDecodeError)
+_READS_CACHE = re.compile(r"FileCacheManager\.|CompiledKernel\.__init__")
 
 
 class _Source(ASTSource):  # type: ignore[misc]
@@ -101,9 +100,8 @@ def naming_the_cache() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        in_cache = any(frame.f_globals["__name__"] == "triton.runtime.cache" for frame, _ in frames)
-        if not (in_cache or isinstance(error, _CACHE_FAULTS)):
+        steps = (frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not (isinstance(error, OSError | ImportError) or any(map(_READS_CACHE.match, steps))):
             raise
         raise SymfuseError(
             f"cannot use Triton's cache in {triton.knobs.cache.dir} "
