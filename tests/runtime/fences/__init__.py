@@ -1,0 +1,1 @@
+"""What `test_fences.py` is built from. See docs/evidence.md."""

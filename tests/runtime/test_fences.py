@@ -1,0 +1,109 @@
+"""The compiled kernels have the fences that the protocols need, and lose none unnoticed."""
+
+from functools import cache
+
+import pytest
+import triton
+
+from symfuse.runtime.arch import ARCHITECTURES
+from tests.runtime.fences.assembly import Assembly
+from tests.runtime.fences.kernels import KERNELS
+from tests.runtime.fences.mutants import MUTANTS
+from tests.runtime.fences.rules import FRESH_SIGNAL, WRITE_BACK, breaches, unused
+
+GPUS = [name for name in ARCHITECTURES if name != "cpu"]
+OLD_TRITON = triton.__version__.startswith("3.6.")
+
+# These have every fence between them, so they are all that a mutant is tried on.
+CORE = [name for name in KERNELS if name.endswith("probe")] + ["dispatch"]
+QUICK_KERNELS = {("sm_90", "direct all_reduce"), ("gfx942", "all_gather_matmul")}
+QUICK_MUTANTS = {"barrier-acquire_to_relaxed-1", "barrier-no_debug_barrier-1"}
+
+# The mutants that must compile to the very same instructions, by backend.
+WITHOUT_EFFECT = {
+    "cuda": {
+        # Their code is for AMD.
+        "barrier-no_drain_stores-1",
+        "count_done-no_drain_stores-1",
+        "drain_stores-no_waitcnt-1",
+        "load_packets-cv_to_default-1",
+        "load_word-SEM_to_relaxed-2",
+        "load_word-sys_to_gpu-2",
+        "store_word-SEM_to_relaxed-2",
+        "store_word-sys_to_gpu-2",
+    },
+    "hip": {
+        # Their code is for NVIDIA.
+        "_called-no_debug_barrier-1",
+        "_called-no_debug_barrier-2",
+        "load_packets-no_volatile-1",
+        "load_word-SEM_to_relaxed-1",
+        "load_word-sys_to_gpu-1",
+        "store_packets-sys_to_gpu-1",
+        "store_word-SEM_to_relaxed-1",
+        "store_word-sys_to_gpu-1",
+        # A relaxed atomic is the same instruction for a workgroup as for the GPU.
+        "draw_ticket-gpu_to_cta-1",
+        # Triton 3.6 drops it anyway.
+        *["_report-no_volatile-1"] * OLD_TRITON,
+    },
+}
+
+
+def case(arch, value, name, quick):
+    return pytest.param(arch, value, id=f"{arch}-{name}", marks=[pytest.mark.slow] * (not quick))
+
+
+@cache
+def compiled(arch, kernel):
+    return Assembly(KERNELS[kernel].build(arch))
+
+
+@pytest.mark.parametrize(
+    ("arch", "kernel"),
+    [
+        case(arch, name, name, name in CORE or (arch, name) in QUICK_KERNELS)
+        for arch in GPUS
+        for name in KERNELS
+    ],
+)
+def test_the_fences_are_in_place(arch, kernel):
+    assembly, groups = compiled(arch, kernel), set(KERNELS[kernel].protocols.split(", "))
+    if assembly.is_amd:
+        groups -= {"call"}  # There every function is inlined.
+    found = breaches(assembly)
+    unawaited = None
+    if assembly.is_amd and OLD_TRITON:
+        unawaited = found.pop(WRITE_BACK, None)
+        found.pop(FRESH_SIGNAL, None)  # It drops `volatile`, but AMD's signals are uncached.
+    assert found == {}
+    assert unused(assembly, groups) == []
+    if unawaited:
+        pytest.xfail("Triton 3.6 drops the wait for a release's write-back")
+
+
+@pytest.mark.parametrize(
+    ("arch", "mutant"),
+    [case(arch, m, m.name, m.name in QUICK_MUTANTS) for arch in GPUS for m in MUTANTS],
+)
+def test_each_weakened_fence_is_found(arch, mutant):
+    without_effect = mutant.name in WITHOUT_EFFECT[ARCHITECTURES[arch].backend]
+    for kernel in CORE:
+        original = compiled(arch, kernel)
+        if not original.has(mutant.function):
+            continue
+        with mutant.applied():
+            weakened = Assembly(KERNELS[kernel].build(arch))
+        if without_effect:
+            assert weakened.instructions == original.instructions
+        elif new := (found := breaches(weakened)).keys() - breaches(original).keys() - {WRITE_BACK}:
+            print(*(f"{kernel}: {rule}: {found[rule]}" for rule in sorted(new)), sep="\n")  # -rP
+            return
+    assert without_effect, "every rule still holds"
+
+
+def test_the_lists_name_mutants_that_exist():
+    names = [mutant.name for mutant in MUTANTS]
+    assert len(set(names)) == len(names)
+    assert QUICK_MUTANTS.union(*WITHOUT_EFFECT.values()) <= set(names)
+    assert not WITHOUT_EFFECT["cuda"] & WITHOUT_EFFECT["hip"]
