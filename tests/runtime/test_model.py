@@ -10,7 +10,8 @@ import pytest
 
 pytestmark = pytest.mark.tooling
 
-MODEL = Path(__file__).parents[2] / "model" / "protocols.pml"
+ROOT = Path(__file__).parents[2]
+MODEL = ROOT / "model" / "protocols.pml"
 
 
 def case(settings, *more, slow=False):
@@ -19,11 +20,13 @@ def case(settings, *more, slow=False):
 
 @pytest.fixture
 def search(tmp_path):
-    """Runs an exhaustive search with settings such as "RANKS=3 CHANNELS=1", and gives its report."""
-    for tool in ("spin", "gcc"):
-        if not shutil.which(tool):
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up(f"{tool} is not installed: apt-get install {tool}")
+    """Searches exhaustively with settings such as "RANKS=3 CHANNELS=1", and gives the report."""
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    spin = shutil.which("spin", path=ROOT / ".venv" / "bin") or shutil.which("spin")
+    if not spin:
+        give_up("the model check needs spin: run scripts/fetch-spin, or put it on the PATH")
+    if not shutil.which("gcc"):
+        give_up("the model check needs gcc on the PATH")
 
     def run(*argv):
         done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
@@ -31,7 +34,7 @@ def search(tmp_path):
         return done.stdout
 
     def search(settings, large=False):
-        run("spin", *(f"-D{setting}" for setting in settings.split()), "-a", MODEL)
+        run(spin, *(f"-D{setting}" for setting in settings.split()), "-a", MODEL)
         options = ["-O1", "-DCOLLAPSE"] if large else ["-O0"]
         run("gcc", *options, "-DSAFETY", "-DNOFAIR", "-DMEMLIM=4096", "-w", "-o", "pan", "pan.c")
         return run("./pan", "-n", *(["-m5000000", "-w26"] if large else ["-m200000", "-w20"]))
