@@ -1,4 +1,4 @@
-"""A sequence-parallel Llama, whose blocks begin and end in a fused product.
+"""A sequence-parallel Llama, whose blocks begin and end in a fused GEMM.
 
 Run it with: symfuse run -n 3 examples/llama.py --check
 

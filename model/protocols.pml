@@ -28,12 +28,12 @@ mtype = {
     PACKETS,   /* One round of packets. */
     RELAYED,   /* Two rounds. */
     BROADCAST, /* Two rounds, in which only rank 0 has a payload. */
-    STREAMED,  /* One round through the mailboxes. */
+    STREAMED,  /* One round through the staging buffers. */
     TWO_SHOT,  /* Two rounds. */
     DIRECT,    /* Input and output are on the heap. */
     PULL,      /* Only the input is. */
     PUSH,      /* Only the output is. */
-    POOLED,    /* One program has every channel's mailboxes. */
+    POOLED,    /* One program has every channel's staging buffers. */
     STAGED     /* Peers read the workspace, as in all_gather_matmul. */
 }
 
@@ -55,8 +55,8 @@ mtype = {
 #define NO_HEADER 4
 #define NO_WIPE 5
 #define NO_BARRIER_AFTER_WIPE 6
-#define ONE_MAILBOX 7
-#define MAILBOXES_FOLLOW_GRID 8
+#define ONE_STAGING_BUFFER 7
+#define BUFFERS_FOLLOW_GRID 8
 #define NO_ENTRY_BARRIER 9
 #define NO_EXIT_BARRIER 10
 #define NO_BARRIER_BEFORE_POOLING 11
@@ -78,12 +78,12 @@ mtype = {
 #define CELLS (CHANNELS * 2 * RANKS)
 
 typedef Rank {
-    /* Its memory. A packet and a mailbox hold no data, only whether it has yet to be read. */
+    /* Its memory. A packet and a staging buffer hold no data, only whether it has yet to be read. */
     byte inbox[CELLS] = FIRST_EPOCH;
     byte packet_tag[CELLS] = FIRST_TAG / 2;
     bool packet_unread[CELLS];
-    bool mail_unread[CELLS];
-    bool staged; /* Call.borrow_workspace has put rows where the mailboxes are. */
+    bool staged_unread[CELLS];
+    bool staged; /* Planner.workspace has put rows where the staging buffers are. */
 
     /* Its stream. */
     mtype kind;
@@ -179,33 +179,33 @@ inline restart_tags() {
     unless_flaw(NO_BARRIER_AFTER_WIPE)
 }
 
-/* addresses.py. A program that pools channels has mailboxes of several cells, laid out anew. */
+/* addresses.py. A program that pools channels has staging buffers of several cells, laid out anew. */
 
-#define width (kind == POOLED || FLAW == MAILBOXES_FOLLOW_GRID -> CHANNELS / own.grid : 1)
-#define mailbox(turn, source) \
-    (channel * 2 * RANKS + ((FLAW == ONE_MAILBOX -> 0 : (turn) & 1) * RANKS + source) * width)
+#define width (kind == POOLED || FLAW == BUFFERS_FOLLOW_GRID -> CHANNELS / own.grid : 1)
+#define staging_cell(turn, source) \
+    (channel * 2 * RANKS + ((FLAW == ONE_STAGING_BUFFER -> 0 : (turn) & 1) * RANKS + source) * width)
 
-inline fill_outbox(p) {
+inline fill_send_buffer(p) {
     ranks[p].staged = false;
-    for (i : mailbox(epoch + 1, rank) .. mailbox(epoch + 1, rank) + width - 1) {
-        assert(!ranks[p].mail_unread[i]);
-        ranks[p].mail_unread[i] = true
+    for (i : staging_cell(epoch + 1, rank) .. staging_cell(epoch + 1, rank) + width - 1) {
+        assert(!ranks[p].staged_unread[i]);
+        ranks[p].staged_unread[i] = true
     }
     i = 0
 }
 
-inline read_inbox(p) {
-    for (i : mailbox(epoch, p) .. mailbox(epoch, p) + width - 1) {
-        assert(own.mail_unread[i]);
-        own.mail_unread[i] = false
+inline read_recv_buffer(p) {
+    for (i : staging_cell(epoch, p) .. staging_cell(epoch, p) + width - 1) {
+        assert(own.staged_unread[i]);
+        own.staged_unread[i] = false
     }
     i = 0
 }
 
-inline mail() {
-    d_step { each_peer(fill_outbox) }
+inline stage_and_read() {
+    d_step { each_peer(fill_send_buffer) }
     barrier();
-    d_step { each_peer(read_inbox) }
+    d_step { each_peer(read_recv_buffer) }
 }
 
 /* A peer's tensors are this call's only while its kernel runs. */
@@ -240,14 +240,14 @@ end:
         :: kind == BARRIER -> barrier()
         :: kind == PACKETS -> exchange()
         :: kind == RELAYED || kind == BROADCAST -> exchange(); exchange()
-        :: kind == STREAMED -> mail()
-        :: kind == TWO_SHOT -> mail(); mail()
+        :: kind == STREAMED -> stage_and_read()
+        :: kind == TWO_SHOT -> stage_and_read(); stage_and_read()
         :: kind == DIRECT || kind == STAGED ->
             unless_flaw(NO_ENTRY_BARRIER); access_in_place(); unless_flaw(NO_EXIT_BARRIER)
-        :: kind == PULL -> barrier(); access_in_place(); mail()
-        :: kind == PUSH -> mail(); access_in_place(); barrier()
+        :: kind == PULL -> barrier(); access_in_place(); stage_and_read()
+        :: kind == PUSH -> stage_and_read(); access_in_place(); barrier()
         :: kind == POOLED ->
-            unless_flaw(NO_BARRIER_BEFORE_POOLING); mail(); unless_flaw(NO_BARRIER_AFTER_POOLING)
+            unless_flaw(NO_BARRIER_BEFORE_POOLING); stage_and_read(); unless_flaw(NO_BARRIER_AFTER_POOLING)
         fi;
         d_step { assert(!spoiled[channel]); finish() }
     od;
@@ -308,7 +308,7 @@ end:
         if :: all_peers(is_level) -> newest_kind = 0; newest_grid = 0 :: else fi;
         d_step {
             own.staged = (own.kind == STAGED);
-            for (i : 0 .. CELLS - 1) { assert(!(own.staged && own.mail_unread[i])) }
+            for (i : 0 .. CELLS - 1) { assert(!(own.staged && own.staged_unread[i])) }
             i = 0
         }
     }

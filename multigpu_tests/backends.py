@@ -26,7 +26,7 @@ each_compiler = pytest.mark.parametrize(
 def symfuse_group(ctx, ranks=None, timeout=TIMEOUT):
     """None on a rank that is not in it."""
     if ctx.device.type == "cpu" and torch.cuda.is_available():
-        pytest.skip("on a host with GPUs, the backend gives CPU tensors to Gloo")
+        pytest.skip("on a node with GPUs, the backend gives CPU tensors to Gloo")
     group = dist.new_group(ranks, timeout, "symfuse")
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         yield None

@@ -1,4 +1,4 @@
-"""Calls of the two fused products, with their right results."""
+"""Calls of the two fused GEMMs, with their right results."""
 
 from unittest import mock
 
@@ -13,7 +13,7 @@ from tests.gemms import linear, matrix, whole_numbers
 from tests.tensors import assert_same_bits
 
 ALGORITHMS = ("overlapped", "sequential", "staged")
-"""The last is the sequential one, through the workspace as only large products go by themselves."""
+"""The last is the sequential one, through the workspace as only large GEMMs go by themselves."""
 DEPTH, WIDTH = 72, 40  # most tests share them, and so share their compiled kernels
 
 
@@ -22,7 +22,7 @@ def need_fp8(ctx):
         pytest.skip("these operands are exact in Hopper's e4m3")
 
 
-class Product:
+class Gemm:
     """`depth` or `width` may be a list, with each rank's. `scaling` is `x`'s and the weight's."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Product:
         assert_same_bits(result + 0.0, self.expected + 0.0)  # the sign of a zero sum is free
 
 
-class Gather(Product):
+class Gather(Gemm):
     op, module, route = "all_gather_matmul", gather, "staged"
 
     def rows_of(self, rank):
@@ -91,7 +91,7 @@ class Gather(Product):
         return linear(gathered, self.weights[self.ctx.rank].exact, self.bias, self.dtype)
 
 
-class Scatter(Product):
+class Scatter(Gemm):
     op, module, route = "matmul_reduce_scatter", scatter, "direct"
 
     def rows_of(self, rank):

@@ -30,7 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"symfuse {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, add_arguments, handler in (
-        ("run", "start a script as several ranks on this host", _add_run_arguments, _run),
+        ("run", "start a script as several ranks on this node", _add_run_arguments, _run),
         ("bench", "check and time an operation beside its peers", add_bench_arguments, bench),
         ("tune", "measure which algorithm is best on this machine", add_tune_arguments, tune),
         ("doctor", "check this machine, and say how to fix it", add_doctor_arguments, doctor),

@@ -78,12 +78,12 @@ class Model(NamedTuple):
         return each_expert(x, self.w1, self.w2, self.experts.activation, self.dtype, given)
 
     def check_in_stages(self, x, result, before=0):
-        """Check each product on its own input, so that no tipped activation blurs the second."""
+        """Check each GEMM on its own input, so that no tipped activation blurs the second."""
         hidden = run_up(x.to(self.experts.device), None, self.experts, self.dtype)
         assert_rows_close(result, before + self.continued(hidden, x).sum(0))
 
     def continued(self, hidden, x, given=None):
-        """Check the first product's `hidden`, and give each expert's exact result from there."""
+        """Check the first GEMM's `hidden`, and give each expert's exact result from there."""
         exact = activations(x, self.w1, self.w2, self.experts.activation, self.dtype, given)
         seen, allowed = hidden.data.cpu().double(), 2**-7 * exact.abs().amax(-1, keepdim=True)
         if hidden.storage.format:

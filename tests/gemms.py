@@ -1,4 +1,4 @@
-"""Operands whose products are exact in fp32 in any order, so that results compare bit for bit."""
+"""Operands whose GEMMs are exact in fp32 in any order, so that results compare bit for bit."""
 
 from typing import NamedTuple
 

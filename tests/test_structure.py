@@ -59,7 +59,7 @@ def test_no_module_imports_from_a_later_layer():
     assert [pair for pair in pairs if layer_of(pair[0]) < layer_of(pair[1])] == []
 
 
-def test_imports_form_no_cycle():
+def test_imports_key_no_cycle():
     order = graphlib.TopologicalSorter({module: {*own_imports(module)} for module in TREES})
     assert {*order.static_order()} == TREES.keys()
 
@@ -68,6 +68,7 @@ def test_the_runtime_knows_no_operation():
     also_pytorchs = {"barrier", "broadcast", "dispatch", "quantize"}
     names = "|".join({*OPERATIONS, "expert", "rmsnorm"} - also_pytorchs)
     texts = {path.name: path.read_text() for path in (ROOT / "runtime").rglob("*.py")}
+    del texts["torch_private.py"]  # It names PyTorch's.
     assert [name for name, text in texts.items() if re.search(names, text, re.IGNORECASE)] == []
 
 
@@ -110,7 +111,7 @@ ctx = symfuse.Context(dist.ProcessGroup(dist.HashStore(), 0, 1), device="cpu")
 with torch.profiler.profile() as profile:
     assert symfuse.all_reduce(torch.ones(3), ctx).tolist() == [1, 1, 1]
 assert "symfuse.all_reduce" in [event.name for event in profile.events()]
-with pytest.raises(symfuse.SymfuseError, match="torch._inductor.custom_graph_pass|_c10d_functional"):
+with pytest.raises(symfuse.SymfuseError, match="needs torch.ops._c10d_functional.wait_tensor"):
     import symfuse.integrations.inductor
 """
 

@@ -1,4 +1,4 @@
-"""A call of a form that has been seen skips its planning. Nothing but speed may show that."""
+"""A call with a key that has been seen skips its planning. Nothing but speed may show that."""
 
 from unittest import mock
 
@@ -21,8 +21,8 @@ def unplanned():
 
 
 @pytest.mark.parametrize(("name", "algorithm"), spread(PATHS, over=(2,)))
-def test_other_tensors_of_the_same_form(ctx, name, algorithm):
-    on_heap = algorithm == "direct"  # where the place is part of the form
+def test_other_tensors_of_the_same_key(ctx, name, algorithm):
+    on_heap = algorithm == "direct"  # where the place is part of the key
     first = Call(ctx, name, algorithm, seed=1)
     earlier = first(fresh=not on_heap)
     first.check(earlier)
@@ -37,7 +37,7 @@ def test_other_tensors_of_the_same_form(ctx, name, algorithm):
 
 
 @pytest.mark.ranks(2)
-def test_overlap_and_alignment_are_part_of_the_form(ctx):
+def test_overlap_and_alignment_are_part_of_the_key(ctx):
     size = 5 * HIDDEN
     room = output(ctx, junk((3 * size,), torch.bfloat16))
     for seed, out_at in enumerate([2 * size, 0, 512, size + 1] * 2):
@@ -55,7 +55,7 @@ def test_an_empty_out_is_returned_whichever_it_is(ctx):
 
 
 @pytest.mark.ranks(2)
-def test_only_some_ranks_have_seen_the_form(ctx):
+def test_only_some_ranks_have_seen_the_key(ctx):
     for seed in range(3):
         xs = per_rank(ctx, (4, HIDDEN), seed=seed)
         x = place(ctx, xs[ctx.rank].T).T if ctx.rank == seed else mine(ctx, xs)
@@ -99,7 +99,7 @@ def test_the_padding_of_swizzled_scales_is_zeroed_every_time(ctx):
         assert_same_bits(scales, reference.quantize(x, fmt)[1])
 
 
-def two_of_a_form(kind, *args, **options):
+def two_of_a_key(kind, *args, **options):
     first, second = (kind(*args, **options, seed=seed) for seed in (1, 2))
     second.plans = first.plans
     return first, second
@@ -116,8 +116,8 @@ def two_of_a_form(kind, *args, **options):
         (Scatter, "overlapped", {}),
     ],
 )
-def test_other_products_of_the_same_form(ctx, kind, algorithm, options):
-    first, second = two_of_a_form(kind, ctx, algorithm, [3, 2], bias=True, **options)
+def test_other_gemms_of_the_same_key(ctx, kind, algorithm, options):
+    first, second = two_of_a_key(kind, ctx, algorithm, [3, 2], bias=True, **options)
     with torch.inference_mode():
         earlier = first()
     with unplanned():
@@ -127,7 +127,7 @@ def test_other_products_of_the_same_form(ctx, kind, algorithm, options):
 
 @pytest.mark.ranks(2)
 def test_a_repeated_gather_returns_rows_of_its_own(ctx):
-    calls = two_of_a_form(Gather, ctx, "staged", [3, 2])
+    calls = two_of_a_key(Gather, ctx, "staged", [3, 2])
     results = [calls[0](return_gathered=True)]
     with unplanned():
         results.append(calls[1](return_gathered=True))
@@ -137,8 +137,8 @@ def test_a_repeated_gather_returns_rows_of_its_own(ctx):
 
 
 @pytest.mark.ranks(2)
-def test_a_repeated_product_ends_in_the_norm(ctx):
-    first, second = two_of_a_form(Scatter, ctx, "sequential", [3, 2])
+def test_a_repeated_gemm_ends_in_the_norm(ctx):
+    first, second = two_of_a_key(Scatter, ctx, "sequential", [3, 2])
     weight = random((WIDTH,))
     first(norm_weight=place(ctx, weight))
     with unplanned():
@@ -156,18 +156,18 @@ def test_a_repeated_product_ends_in_the_norm(ctx):
         pytest.param(Scatter, "staged", [64, 64], {"depth": 256}, marks=pytest.mark.gpu),
     ],
 )
-def test_products_that_cannot_be_repeated(ctx, kind, algorithm, sizes, options):
+def test_gemms_that_cannot_be_repeated(ctx, kind, algorithm, sizes, options):
     """They have counters, no rows, or on Hopper the tensor descriptors of an fp8 GEMM."""
     if options:
         need_fp8(ctx)
         options = {**options, "width": 256, "scaling": ("row", "row")}
-    for call in two_of_a_form(kind, ctx, algorithm, sizes, **options):
+    for call in two_of_a_key(kind, ctx, algorithm, sizes, **options):
         call.check(call())
 
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("kind", [Gather, Scatter])
-def test_a_repeated_product_loses_no_gradient(ctx, kind):
+def test_a_repeated_gemm_loses_no_gradient(ctx, kind):
     call = kind(ctx, "sequential", [3])
     call.weight = torch.nn.Parameter(call.weight)
     with torch.no_grad():
@@ -193,7 +193,7 @@ def test_a_static_scale_replaces_the_scale_of_an_input(ctx, as_tensor):
 
 
 @pytest.mark.ranks(1)
-def test_selective_checkpointing_of_a_new_form(new_context):
+def test_selective_checkpointing_of_a_new_key(new_context):
     ctx = new_context()
     x = torch.ones(2, 8, device=ctx.device)
     weight = torch.zeros_like(x, requires_grad=True)

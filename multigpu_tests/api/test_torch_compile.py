@@ -87,7 +87,7 @@ def experts(ctx):
     return run
 
 
-def products(ctx):
+def gemms(ctx):
     weight = place(ctx, random((HIDDEN, HIDDEN)))
     values, scales = symfuse.quantize(weight, "fp8_per_token")
 
@@ -105,7 +105,7 @@ def products(ctx):
     return run
 
 
-FAMILIES = [collectives, fusions, experts, products]
+FAMILIES = [collectives, fusions, experts, gemms]
 
 
 def rows(ctx, count):
@@ -131,7 +131,7 @@ def test_one_graph_gives_the_eager_bits_at_any_row_count(ctx, family, compiler):
 
 
 @each_compiler
-def test_the_products_keep_their_gradients(ctx, compiler):
+def test_the_gemms_keep_their_gradients(ctx, compiler):
     up = symfuse.ColumnParallelLinear.from_linear(torch.nn.Linear(8, 12), ctx)
     down = symfuse.RowParallelLinear.from_linear(torch.nn.Linear(12, 8), ctx)
     sizes = [3, 2][: ctx.world_size]

@@ -105,7 +105,7 @@ def test_one_ranks_wrong_result_or_error_reaches_all(ctx):
 
 
 @pytest.mark.ranks(3)
-def test_gloo_is_right_in_every_form(ctx):
+def test_gloo_is_right_in_every_variant(ctx):
     if ctx.device.type != "cpu":
         pytest.skip("Gloo is compared on the CPU only")
     fusions = ["fused-norm", "all-reduce-norm", "all-gather-quant"]

@@ -1,4 +1,4 @@
-"""The benchmark of the fused products: its check, and its peers."""
+"""The benchmark of the fused GEMMs: its check, and its peers."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The benchmarks of expert parallelism: every form of the baseline, and a check that can fail."""
+"""Expert parallelism's benchmarks: every variant of the baseline, and a check that can fail."""
 
 import pytest
 import torch

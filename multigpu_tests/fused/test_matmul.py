@@ -32,7 +32,7 @@ every_algorithm = pytest.mark.parametrize("algorithm", ["overlapped", "sequentia
         pytest.param([1, 1, 1, 0, 0, 0, 0, 0], {}, marks=[pytest.mark.ranks(8), pytest.mark.gpu]),
     ],
 )
-def test_products_are_exact(ctx, kind, algorithm, sizes, options):
+def test_gemms_are_exact(ctx, kind, algorithm, sizes, options):
     call = kind(ctx, algorithm, sizes, **options)
     before = paths(ctx, call.op).get(call.algorithm, 0)
     with guarded(ctx, call.expected) as out:
@@ -116,7 +116,7 @@ def test_more_than_the_workspace_holds(ctx, kind, algorithm, sizes, options):
 
 
 @pytest.mark.ranks(2)
-def test_more_tiles_than_the_mailboxes_hold(new_context):
+def test_more_tiles_than_the_staging_buffers_hold(new_context):
     ctx = new_context(heap_size="1MiB", programs=2)
     call = Scatter(ctx, "overlapped", [70, 40], width=260, dtype=torch.float32)
     call.check(call())

@@ -1,4 +1,4 @@
-"""The fused products among late, absent and disagreeing peers, and in graphs."""
+"""The fused GEMMs among late, absent and disagreeing peers, and in graphs."""
 
 import random
 import time
@@ -51,7 +51,7 @@ def test_a_rank_multiplies_its_own_rows_before_a_late_peer_arrives(ctx):
 @pytest.mark.parametrize(
     "most", [on(2, 5), pytest.param(300, marks=[pytest.mark.gpu, pytest.mark.ranks(3, 8)])]
 )
-def test_products_between_calls_that_use_the_mailboxes(ctx, most):
+def test_gemms_between_calls_that_use_the_staging_buffers(ctx, most):
     shared, own, calls = random.Random(1), random.Random(ctx.rank), []
     for seed, (kind, algorithm) in enumerate(PATHS * repeats(ctx)):
         sizes = [shared.choice([1, most]) for _ in range(ctx.world_size)]
@@ -119,19 +119,19 @@ def test_a_row_must_fit_the_workspace_to_overlap(new_context):
 @pytest.mark.gpu
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("rows", [3, 600])
-def test_products_replay_and_give_nan_after_close(new_context, rows):
+def test_gemms_replay_and_give_nan_after_close(new_context, rows):
     ctx = new_context()
 
-    def products(seed):
+    def gemms(seed):
         sizes = [rows] * ctx.world_size
         return [kind(ctx, name, sizes, seed=seed) for kind, name in PATHS]
 
-    calls = products(0)
+    calls = gemms(0)
     for call in calls:
         call.check(call())
     graph, results = capture(lambda: [call() for call in calls])
     for seed in range(1, 4):
-        fresh = products(seed)
+        fresh = gemms(seed)
         for call, new in zip(calls, fresh, strict=True):
             call.x.copy_(new.x)
             call.weight.copy_(new.weight)

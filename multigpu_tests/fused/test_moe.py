@@ -46,7 +46,7 @@ class Layer:
         shared = each_expert(x, *map(Weights, self.shared), "silu", self.dtype).sum(0)
         choices = traffic.ids[rank], traffic.weights[rank]
         exact = scale * routing.mixture(routed, *choices) + shared
-        # Three roundings of half an eps follow the products, each of at most the terms' size.
+        # Three roundings of half an eps follow the GEMMs, each of at most the terms' size.
         size = scale * routing.mixture(routed.abs(), *choices) + shared.abs()
         allowed = 2 * torch.finfo(self.dtype).eps * size.amax(1, keepdim=True)
         assert (result.shape, result.dtype) == (x.shape, x.dtype)

@@ -106,7 +106,7 @@ def test_all_reduce_rmsnorm_in_every_format(ctx, new_context, fmt):
 
 @contextlib.contextmanager
 def one_two_shot_kernel():
-    """`all_reduce_rmsnorm` must normalise from the mail, as it does when most programs are busy."""
+    """`all_reduce_rmsnorm` must be one kernel, as it is when most programs are busy."""
     with mock.patch.object(kernels, "bind", wraps=kernels.bind) as launch:
         yield
     names = [call.args[0].__name__ for call in launch.call_args_list]
@@ -123,7 +123,9 @@ def one_two_shot_kernel():
     ],
     ids=str,
 )
-def test_many_rows_are_normalised_from_the_mail(new_context, algorithm, rows, hidden, fmt):
+def test_many_rows_are_normalised_from_the_staging_buffers(
+    new_context, algorithm, rows, hidden, fmt
+):
     ctx = new_context(programs=2, heap_size="4MiB")  # so that a shard takes several rounds
     options = {"fmt": fmt, "in_place": True, "keep_normed": True, "algorithm": algorithm}
     with one_two_shot_kernel():

@@ -70,7 +70,7 @@ def test_gather_adds_all_rows_on_every_rank(ctx, rows, hidden, quant):
 
 @pytest.mark.ranks(2)
 def test_gather_fits_its_tiles_to_a_small_workspace(new_context):
-    ctx = new_context(heap_size="1MiB", programs=8)  # Mailboxes of 8 KiB.
+    ctx = new_context(heap_size="1MiB", programs=8)  # Staging buffers of 8 KiB.
     model, x = small_model(ctx, count=1, dtype=torch.float32), normal((40, HIDDEN), torch.float32)
     result = symfuse.shared_expert(place(ctx, x), model.experts, ctx, gather=True)
     model.assert_close(result, model.exact(x).sum(0))

@@ -224,7 +224,7 @@ def test_all_gather_quant(new_context, layout, fmt):
         on_nodes("aab", {"scaling": ("row", "row")}, slow=True),
     ],
 )
-def test_products(new_context, layout, options, kind):
+def test_gemms(new_context, layout, options, kind):
     ctx = spanning(new_context, layout)
     product = kind(ctx, "overlapped", [3, 1, 0][: len(layout)], **options)
     product.check(product())
@@ -251,7 +251,7 @@ def test_parallel_layers_have_the_gradients_of_whole_ones(new_context, layout):
 
 
 @pytest.mark.parametrize("layout", [on_nodes("ab", slow=True)])
-def test_a_product_goes_on_to_the_norm(new_context, layout):
+def test_a_gemm_goes_on_to_the_norm(new_context, layout):
     ctx = spanning(new_context, layout)
     product, weight = Scatter(ctx, "sequential", [2, 1]), random((40,))
     result = product(norm_weight=place(ctx, weight))

@@ -13,7 +13,7 @@ from symfuse.runtime.torch_private import never_compiled
 
 @never_compiled
 def run(kind: type[Request], ctx: Context | None, /, **arguments: Any) -> Any:
-    """Hand a call to its context's executor, or to a trace if torch.compile or autograd follow it."""
+    """Hand a call to its executor, or to a trace if torch.compile or autograd follows it."""
     if not kind.is_collective:
         return (
             trace(kind, None, **arguments)

@@ -29,7 +29,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("operations", nargs="*", type=_operation, metavar="OP", help=NAMES)
     _add_common_arguments(parser)
 
-    add = parser.add_argument_group("experts and matrix products").add_argument
+    add = parser.add_argument_group("experts and GEMMs").add_argument
     add("--experts", type=_at_least(1), metavar="E", help="routed, over all ranks (default: 256)")
     add("--top-k", type=_at_least(1), metavar="K", help="experts a token (default: 8)")
     add("--shared-experts", type=_at_least(1), metavar="E", help="default: 1")
@@ -37,7 +37,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         "--intermediate",
         type=_at_least(1),
         metavar="I",
-        help="an expert's channels (default: 2048), or a product's (3.5 x hidden)",
+        help="an expert's channels (default: 2048), or a GEMM's (3.5 x hidden)",
     )
     add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
 

@@ -41,7 +41,7 @@ class Case(ABC):
         self.rank, self.world_size, self.device = team.rank, team.world_size, team.device
         self.inputs: dict[str, Spec] = {}
         self.outputs: dict[str, Spec] = {}
-        self.spare: dict[str, Spec] = {}  # outputs in a form that only some peer uses
+        self.spare: dict[str, Spec] = {}  # outputs in a layout that only some peer uses
 
     @property
     def specs(self) -> dict[str, Spec]:

@@ -48,7 +48,7 @@ class Lineup:
             own = algorithms_of(*(TABLES[name] for name in options.operations if name in TABLES))
             algorithms = [*own] if options.tuning else [None, *own]
         entries: dict[str, Callable[[], Contender]] = {}
-        # The products gain nothing from the heap.
+        # The GEMMs gain nothing from the heap.
         for placement in ("ordinary",) if all(matmuls) else ("heap", "ordinary"):
             for algorithm in algorithms:
                 name = "/".join(filter(None, ["symfuse", placement, algorithm]))

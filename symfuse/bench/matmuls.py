@@ -1,4 +1,4 @@
-"""The two products of a sequence-parallel MLP as cases."""
+"""The two GEMMs of a sequence-parallel MLP as cases."""
 
 import functools
 
@@ -13,7 +13,7 @@ from symfuse.runtime.sizes import ceil_div, round_up
 
 
 class Matmul(Case):
-    """`rows` in all. Peers keep the gathered input, or the product before its sum, in "whole"."""
+    """`rows` in all. Peers keep the gathered input, or the GEMM before its sum, in "whole"."""
 
     rows: int
     hidden: int
@@ -25,7 +25,7 @@ class Matmul(Case):
         inner = ceil_div(
             options.intermediate or (7 * self.hidden // 2 if team.on_gpu else 64), world
         )
-        self.note = f"The products' inner size is {inner * world}, over all ranks."
+        self.note = f"The GEMMs' inner size is {inner * world}, over all ranks."
         each = self.rows // world
         self.own = slice(self.rank * each, (self.rank + 1) * each)
 

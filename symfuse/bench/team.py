@@ -32,10 +32,10 @@ class Team:
         self.group: Any = dist.new_group(backend="gloo")
         self.ranks_per_gpu: int = max(self.gather(ctx._ranks_per_gpu))
         self.ranks_per_memory = self.ranks_per_gpu or self.world_size
-        self.multiprocessors = self.l2_bytes = 0
+        self.sm_count = self.l2_bytes = 0
         if self.on_gpu:
             gpu = torch.cuda.get_device_properties(self.device)
-            self.multiprocessors = min(self.gather(gpu.multi_processor_count))
+            self.sm_count = min(self.gather(gpu.multi_processor_count))
             self.l2_bytes = max(self.gather(gpu.L2_cache_size))
 
     def gather(self, value: _T) -> list[_T]:

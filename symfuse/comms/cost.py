@@ -72,7 +72,7 @@ def gather_cost(route: Route, gathered_bytes: float) -> Cost:
 
 
 def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -> Cost:
-    """Two barriers. Pulling adds a round trip; a mailbox adds a copy."""
+    """Two barriers. Pulling adds a round trip; a staging buffer adds a copy."""
     staged = scattered_bytes * (not route.pull) + gathered_bytes * (not route.push)
     copies = 2 - route.pull - route.push
     return Cost(2 + 2 * route.pull, 2, scattered_bytes + gathered_bytes, copies, staged)

@@ -1,7 +1,7 @@
 """Device side: how a chunk reaches its owner, and how results reach every rank.
 
 Either way there are two routes. Heap tensors are accessed in place, between an entry and an exit
-barrier. Anything else goes through the mailboxes, a chunk and a barrier at a time.
+barrier. Anything else goes through the staging buffers, a chunk and a barrier at a time.
 """
 
 from typing import NamedTuple
@@ -70,9 +70,9 @@ def copy_each(
     """Several copies of up to `size` units at once, to keep all links busy.
 
     The arguments are vectors, and each copy gets its own warps. So a thread keeps one pair of
-    addresses, whatever the number of ranks. `STAGED` says that one end is in a mailbox.
+    addresses, whatever the number of ranks. `STAGED` says that one end is in a staging buffer.
     """
-    # Nobody reads a source again, so it should make room in the L2 for the mail.
+    # Nobody reads a source again, so it should make room in the L2 for the staged data.
     POLICY: tl.constexpr = "evict_first" if STAGED else ""
     DEPTH: tl.constexpr = _ACCESSES // link.frame.program.threads
     STEP: tl.constexpr = TILING.tile // (DEPTH * sources.shape[0])
@@ -114,12 +114,12 @@ def source_on(
 def target_on(
     link: Link, rank: tl.tensor, out: tl.tensor, at: tl.tensor, PUSH: tl.constexpr
 ) -> tl.tensor:
-    """Where to write `rank`'s `out[at:]`: in its heap, or in its mailbox."""
+    """Where to write `rank`'s `out[at:]`: in its heap, or in its staging buffer."""
     if PUSH:
         target = on_peer(link, out, rank) + at
     else:
-        mailbox = send_buffer(link, rank, out.dtype.element_ty)
-        target = tl.where(link.frame.rank == rank, out + at, mailbox)
+        buffer = send_buffer(link, rank, out.dtype.element_ty)
+        target = tl.where(link.frame.rank == rank, out + at, buffer)
     return target
 
 
@@ -156,7 +156,7 @@ def scatter(link: Link, x: tl.tensor, chunk: Chunk, TILING: tl.constexpr) -> Lin
 def collect(
     link: Link, out: tl.tensor, chunk: Chunk, TILING: tl.constexpr, skip: tl.tensor = 0
 ) -> None:
-    """After a barrier, copy each peer's mail, from element `skip` on, into its part of `out`."""
+    """After a barrier, copy each peer's data, from element `skip` on, into its part of `out`."""
     if healthy(link):
         peers, live = ranks_from(link, 1)
         sources = recv_buffer(link, peers, out.dtype.element_ty) + skip

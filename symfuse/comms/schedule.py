@@ -13,7 +13,9 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 ACCESSES = 4096  # That a program has in flight, to keep its share of memory busy.
 _MIN_CHUNK_BYTES = 4 << 10  # Below this, another program costs more in signals than it gains.
-_ROUND_BYTES = 128 << 10  # From a program to all its peers. With more, mail falls out of the L2.
+_ROUND_BYTES = (
+    128 << 10
+)  # From a program to all its peers. With more, staged data falls out of the L2.
 
 
 class Parts(NamedTuple):
@@ -59,7 +61,7 @@ class Tiling(Constant):
 @dataclass(frozen=True)
 class Route:
     pull: bool = False
-    """Inputs are read from the peers' heap tensors, rather than sent through mailboxes."""
+    """Inputs are read from the peers' heap tensors, rather than sent through staging buffers."""
     push: bool = False
     """Outputs are written to the peers' heap tensors, likewise."""
 
@@ -81,7 +83,7 @@ def balanced(longest: int, programs: int, *, least: int, most: int, step: int = 
 
 
 def staging_bytes(comm: Communicator) -> int:
-    """How much of a mailbox a plain collective fills. Row kernels gain more from fewer barriers."""
+    """What a plain collective fills of a staging buffer. Row kernels gain from fewer barriers."""
     return min(comm.slot_bytes, _ROUND_BYTES // next_power_of_2(comm.world_size))
 
 

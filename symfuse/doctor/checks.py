@@ -69,7 +69,7 @@ def devices(device: str) -> Iterator[Finding]:
     for index in range(gpu_count()):
         gpu = torch.cuda.get_device_properties(index)
         text = (
-            f"cuda:{index} {gpu.name}, {gpu.multi_processor_count} processors, "
+            f"cuda:{index} {gpu.name}, {gpu.multi_processor_count} SMs, "
             f"{format_size(gpu.total_memory)}"
         )
         try:

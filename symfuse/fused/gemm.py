@@ -1,7 +1,7 @@
-"""The core of every matrix product: one tile of `a @ b.T`, for plain and quantised operands.
+"""The core of every GEMM: one tile of `a @ b.T`, for plain and quantised operands.
 
 A program runs the whole depth of its tile, in order, so a result never depends on timing. Few
-rows get narrow tiles, to keep every processor streaming weights.
+rows get narrow tiles, to keep every SM streaming weights.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Storage(Constant):
     """How a row-major matrix and its row-major scales lie in memory."""
 
     width: int
-    """Elements in a row: the depth of the product."""
+    """Elements in a row: the depth of the GEMM."""
     format: Format | None = None
     rows_per_scale: int = 1
 
@@ -79,7 +79,7 @@ class Lines(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`Lines` that follow each other from `first`, and so can load through a tensor descriptor."""
+    """`Lines` that follow each other from `first`, and so can load by TMA."""
 
     at: tl.tensor
     live: tl.tensor
@@ -116,7 +116,7 @@ def choose_blocks(
 ) -> Blocks:
     """The largest tile within `area` that still gives `programs` tiles. `itemsize` is `a`'s.
 
-    `summed` says that a tile adds up several products.
+    `summed` says that a tile adds up several GEMMs.
     """
     group = b.element and (a.group or b.group)
     if arch.backend == "cpu":  # The interpreter pays by the operation, whatever its size.
@@ -143,7 +143,7 @@ def choose_blocks(
     else:  # A small tile goes deeper, to keep as many bytes in flight.
         depth = (128 if m + n >= 128 or itemsize == 4 else 256 if m + n > 64 else 512) // itemsize
     large = m * n >= 128 * 128
-    # Small programs go two to a processor, so that one's first loads overlap the other's last.
+    # Small programs go two to an SM, so that one's first loads overlap the other's last.
     alone = m >= 64 and ceil_div(rows, m) * ceil_div(columns, n) * 4 <= programs * 5
     room = min(arch.shared_kib - 16, 200 if large or alone else 96) << 10
     stages = min(max(room // ((m + n) * depth * itemsize), 2), 6 if large else 8)

@@ -16,8 +16,8 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 MAX_HIDDEN = 32768
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TILE = 8192  # Elements. Short rows go several to a tile, to keep enough loads in flight.
-# Up to four ranks' mail stays in the L2 with rounds of this many bytes a peer. Smaller rounds cost
-# more in barriers than they gain, so more ranks fill their mailboxes instead.
+# Up to four ranks' staged data stays in the L2 with rounds of this many bytes a peer. Smaller
+# rounds cost more in barriers than they gain, so more ranks fill their staging buffers instead.
 _ROUND_BYTES = 64 << 10
 
 
@@ -93,7 +93,7 @@ class RowGrid(NamedTuple):
 
 
 def divide_rows(plan: Planner, longest: int, rows: Rows, staged_bytes: int) -> RowGrid:
-    """For shards of up to `longest` rows, each of which takes `staged_bytes` of a staging buffer."""
+    """For shards of up to `longest` rows, which each take `staged_bytes` of a staging buffer."""
     channels = plan.channels_for(staged_bytes)
     programs, room = plan.comm.programs // channels, plan.comm.slot_bytes
     room = min(room, _ROUND_BYTES) if plan.comm.world_size <= 4 else room

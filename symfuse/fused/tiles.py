@@ -1,7 +1,8 @@
 """Device side: loading and storing tiles of rows, and handing them to every rank.
 
 A result has one or more *planes*: its values, their scales, perhaps the unquantised rows. In a
-mailbox, a chunk's planes follow each other, row-major. A scale layout applies only at the end.
+staging buffer, a chunk's planes follow each other, row-major. A scale layout applies only at the
+end.
 """
 
 from typing import NamedTuple
@@ -120,7 +121,7 @@ def store_planes(planes: tl.tuple, chunk_row: tl.tensor, tile: Tile, blocks: tl.
 
 @triton.jit
 def _plane_start(planes: tl.tuple, PLANE: tl.constexpr, chunk_size: tl.tensor) -> tl.tensor:
-    """In elements from the start of a mailbox."""
+    """In elements from the start of a staging buffer."""
     start = chunk_size * 0
     for i in tl.static_range(PLANE):
         start += chunk_size * (planes[i].rows.padded_bytes // planes[PLANE].rows.itemsize)
@@ -132,18 +133,18 @@ def stage_planes(
     link: Link, peer: tl.tensor, planes: tl.tuple, tile: Tile, blocks: tl.tuple
 ) -> None:
     for i in tl.static_range(len(planes)):
-        mailbox = send_buffer(link, peer, planes[i].pointer.dtype.element_ty)
+        buffer = send_buffer(link, peer, planes[i].pointer.dtype.element_ty)
         start = _plane_start(planes, i, tile.size)
-        store_rows(mailbox + start, tile, blocks[i], planes[i].rows)
+        store_rows(buffer + start, tile, blocks[i], planes[i].rows)
 
 
 @triton.jit
 def read_planes(link: Link, source: tl.tensor, planes: tl.tuple, tile: Tile) -> tl.tuple:
-    """After a barrier, what `source` has mailed."""
+    """After a barrier, what `source` has staged."""
     blocks: tl.tuple = ()
     for i in tl.static_range(len(planes)):
-        mailbox = recv_buffer(link, source, planes[i].pointer.dtype.element_ty)
-        blocks += (load_rows(mailbox + _plane_start(planes, i, tile.size), tile, planes[i].rows),)
+        buffer = recv_buffer(link, source, planes[i].pointer.dtype.element_ty)
+        blocks += (load_rows(buffer + _plane_start(planes, i, tile.size), tile, planes[i].rows),)
     return blocks
 
 
@@ -164,7 +165,7 @@ def publish_planes(
                 pointer = on_peer(link, planes[i].pointer, rank)
                 _store_matrix(pointer, planes[i], chunk_row, tile, blocks[i])
     else:
-        # A loop that the compiler could unroll would keep every mailbox's address in registers.
+        # A loop that the compiler could unroll would keep every buffer's address in registers.
         peer = (link.frame.rank.to(tl.int32) + 1) % WORLD
         while peer != link.frame.rank:
             stage_planes(link, peer, planes, tile, blocks)
@@ -187,11 +188,9 @@ def _collect_scales(link: Link, scales: Matrix, chunk: Chunk, start: tl.tensor) 
     """Like `collect`, but into a scale layout."""
     WIDTH: tl.constexpr = scales.rows.width
     for source in range(len(link.frame.heaps)):
-        mailbox = recv_buffer(link, source, scales.pointer.dtype.element_ty) + start
+        buffer = recv_buffer(link, source, scales.pointer.dtype.element_ty) + start
         count = tl.where(link.frame.rank == source, 0, count_of(chunk, source) * WIDTH)
         for done in range(0, count, 2 * link.frame.program.threads):
             index = done + tl.arange(0, 2 * link.frame.program.threads)
             places = _places(scales, offset_of(chunk, source) + index // WIDTH, index % WIDTH)
-            tl.store(
-                scales.pointer + places, tl.load(mailbox + index, index < count), index < count
-            )
+            tl.store(scales.pointer + places, tl.load(buffer + index, index < count), index < count)

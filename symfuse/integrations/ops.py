@@ -76,8 +76,8 @@ def _fake_output(output: Output, device: torch.device) -> Tensor:
 
 @cache
 def _lower_as_collective(overload: object) -> None:
-    """Inductor moves ops with effects past each other to save memory, and differently on ranks whose
-    shapes differ. It keeps collectives in order, torch.distributed's own among them.
+    """Inductor moves ops with effects past each other to save memory, and differently on ranks
+    whose shapes differ. It keeps collectives in order, torch.distributed's own among them.
     """
 
     @torch_private.register_lowering(overload, type_promotion_kind=None)

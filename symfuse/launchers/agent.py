@@ -1,4 +1,4 @@
-"""torchrun for one host, with its store on loopback. It is a script, and imports no symfuse.
+"""torchrun for one node, with its store on loopback. It is a script, and imports no symfuse.
 
 torchrun has no option for the address that its store listens on. But a process's multi-tenant
 stores on one port share a server, so torchrun's finds the one that is started here.

@@ -120,13 +120,13 @@ def _slurm_address() -> tuple[str, int]:
     """Slurm names no meeting point, so every task derives the same one from its step."""
     host = os.environ.get("MASTER_ADDR")
     if not host:
-        single_host = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
-        host = _LOOPBACK if single_host else first_host(read_text("SLURM_STEP_NODELIST", "Slurm"))
+        single_node = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+        host = _LOOPBACK if single_node else first_host(read_text("SLURM_STEP_NODELIST", "Slurm"))
     if os.environ.get("MASTER_PORT"):
         return host, read_integer("MASTER_PORT", "Slurm", _PORTS)
     job = read_integer("SLURM_JOB_ID", "Slurm", range(2**32))
     step = read_integer("SLURM_STEP_ID", "Slurm", range(2**32))
-    # The factor keeps the steps of neighbouring jobs on one host apart.
+    # The factor keeps the steps of neighbouring jobs on one node apart.
     return host, _SLURM_PORTS[(job * 101 + step) % len(_SLURM_PORTS)]
 
 

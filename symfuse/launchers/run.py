@@ -1,4 +1,4 @@
-"""A front end to torchrun and mpirun, for ranks on this host. They manage the processes."""
+"""A front end to torchrun and mpirun, for ranks on this node. They manage the processes."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ LAUNCHERS = ("torchrun", "mpirun")
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 
-# Left to themselves, these libraries listen on the host's other interfaces too.
+# Left to themselves, these libraries listen on the node's other interfaces too.
 _ON_ONE_HOST = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",

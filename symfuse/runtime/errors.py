@@ -6,7 +6,7 @@ class SymfuseError(RuntimeError):
 
 
 class NoMemoryError(TypeError, ValueError):
-    """A tensor has no memory that a kernel could use. To its caller, either kind of bad argument."""
+    """A tensor has no memory that a kernel could use. Callers may catch it as either kind."""
 
 
 class PeerTimeoutError(SymfuseError):

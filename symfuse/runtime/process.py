@@ -1,4 +1,4 @@
-"""This process's id, at no cost to a call. A forked child inherits contexts that are not its own."""
+"""This process's id, at no cost to a call. A forked child must not use inherited contexts."""
 
 import os
 

@@ -49,7 +49,8 @@ _SYMBOLS = {
     "hash_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
     "OpOverload": "torch._ops:OpOverload",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
-    "functional_collectives": "torch:ops._c10d_functional",
+    "functional_sum": "torch:ops._c10d_functional.all_reduce",
+    "wait_tensor": "torch:ops._c10d_functional.wait_tensor",
     "unsafe_view": "torch:ops.aten._unsafe_view",
     # The benchmarks' peers.
     "scaled_mm": "torch:_scaled_mm",
@@ -84,7 +85,7 @@ def _or_else(symbol: str, fallback: Any) -> Any:
         return fallback
 
 
-# The public forms of these four cost an eager call microseconds.
+# The public versions of these four cost an eager call microseconds.
 raw_stream: Callable[[int], int] = _or_else(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )

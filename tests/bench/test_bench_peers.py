@@ -41,7 +41,7 @@ def symmetric_memory(arenas, rank, ranks_per_gpu=1):
         world_size=len(arenas),
         device=torch.device("cpu"),
         ranks_per_gpu=ranks_per_gpu,
-        multiprocessors=132,
+        sm_count=132,
     )
     memory.arena, memory._arenas = arenas[rank], arenas
     memory.barrier, memory.has_multicast = lambda: None, False

@@ -83,7 +83,7 @@ def test_an_old_package(doctor, bare_machine, monkeypatch):
 
 def test_gpus_and_their_peer_access(doctor, three_gpus):
     status, text = doctor()
-    assert "ok cuda:1 Card, 132 processors, 80" in text
+    assert "ok cuda:1 Card, 132 SMs, 80" in text
     assert "cuda:2 is sm_70; symfuse supports" in text
     assert "warning from \\ to 0 1 2 0 - yes NO 1 yes - NO 2 NO NO - Fix:" in text
     assert status == 1

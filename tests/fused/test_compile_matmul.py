@@ -1,4 +1,4 @@
-"""The fused products build for every listed GPU, and keep their tiles in registers."""
+"""The fused GEMMs build for every listed GPU, and keep their tiles in registers."""
 
 import re
 from unittest import mock
@@ -55,7 +55,7 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
         ("gfx942", 2, symfuse.all_gather_matmul, 16, "block"),
     ],
 )
-def test_product_kernels(case):
+def test_gemm_kernels(case):
     check_kernels(*case)
 
 

@@ -1,4 +1,4 @@
-"""The experts' products on one rank, against float64."""
+"""The experts' GEMMs on one rank, against float64."""
 
 import copy
 import pickle

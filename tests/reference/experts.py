@@ -1,4 +1,4 @@
-"""Expert MLPs in float64. Inputs of a product are rounded where the specification says so."""
+"""Expert MLPs in float64. Inputs of a GEMM are rounded where the specification says so."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ ACTIVATIONS = {
 
 
 class Weights(NamedTuple):
-    """One product's weights `[E, N, K]`, as `symfuse.Experts` is given them."""
+    """One GEMM's weights `[E, N, K]`, as `symfuse.Experts` is given them."""
 
     values: torch.Tensor
     scales: torch.Tensor | None = None
@@ -37,7 +37,7 @@ class Weights(NamedTuple):
         return values.double() * (scales if scales.dim() == 3 else scales[:, None, None])
 
     def rounded_input(self, x, dtype, given=None):
-        """`x [E, M, K]` as this product sees it. `given` is the 8-bit type that it came in."""
+        """`x [E, M, K]` as this GEMM sees it. `given` is the 8-bit type that it came in."""
         if self.smooth is not None:
             x = x * self.smooth.double()
         elif given == self.values.dtype:

@@ -68,8 +68,8 @@ def test_the_protocols_are_right(search, settings, request):
     assert not re.search("Search not completed|too small", report)
 
 
-EARLY_READ = r"assertion violated \(*ranks\[rank\]\.(packet|mail)_unread"
-OVERWRITTEN = r"assertion violated +!\(.*(packet|mail)_unread"
+EARLY_READ = r"assertion violated \(*ranks\[rank\]\.(packet|staged data)_unread"
+OVERWRITTEN = r"assertion violated +!\(.*(packet|staged data)_unread"
 NOT_IN_THE_CALL = r"assertion violated .*\.running"
 SPOILED = r"assertion violated .*spoiled"
 DEADLOCK = "invalid end state"
@@ -84,8 +84,8 @@ DEADLOCK = "invalid end state"
         case("FLAW=NO_HEADER CHANNELS=1", DEADLOCK, slow=True),
         case("FLAW=NO_WIPE CHANNELS=1", EARLY_READ),
         case("FLAW=NO_BARRIER_AFTER_WIPE CHANNELS=1", DEADLOCK, slow=True),
-        case("FLAW=ONE_MAILBOX CHANNELS=1", OVERWRITTEN),
-        case("FLAW=MAILBOXES_FOLLOW_GRID KINDS=HEAP_KINDS", OVERWRITTEN),
+        case("FLAW=ONE_STAGING_BUFFER CHANNELS=1", OVERWRITTEN),
+        case("FLAW=BUFFERS_FOLLOW_GRID KINDS=HEAP_KINDS", OVERWRITTEN),
         case("FLAW=NO_ENTRY_BARRIER CHANNELS=1", NOT_IN_THE_CALL, slow=True),
         case("FLAW=NO_EXIT_BARRIER CHANNELS=1", NOT_IN_THE_CALL),
         case("FLAW=NO_BARRIER_BEFORE_POOLING KINDS=HEAP_KINDS", OVERWRITTEN, slow=True),

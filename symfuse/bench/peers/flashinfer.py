@@ -55,8 +55,8 @@ class FlashInfer(Contender):
             raise UnavailableError(f"its workspace is made for {_MOST_BYTES >> 20} MiB at most")
         width = self._hidden if case.count % self._hidden == 0 else math.gcd(case.count, 4096)
         rows, team = case.count // width, self._team
-        # A row takes a cluster of blocks, up to half a multiprocessor's threads in all.
-        if team.ranks_per_gpu > 1 and 2 * rows * team.ranks_per_gpu > team.multiprocessors:
+        # A row takes a cluster of blocks, up to half an SM's threads in all.
+        if team.ranks_per_gpu > 1 and 2 * rows * team.ranks_per_gpu > team.sm_count:
             raise UnavailableError("its grids at this size assume a whole GPU for each rank")
         shots = {"one-shot": True} | ({"two-shot": False} if rows > team.world_size else {})
         return {name: functools.partial(self._bind, case, width, shots[name]) for name in shots}

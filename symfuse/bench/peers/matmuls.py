@@ -1,4 +1,4 @@
-"""The fused products' peers: a GEMM beside a collective, PyTorch's pipelines, and a GEMM alone."""
+"""The fused GEMMs' peers: a GEMM beside a collective, PyTorch's pipelines, and a GEMM alone."""
 
 import functools
 from collections.abc import Callable

@@ -30,13 +30,13 @@ def version() -> tuple[int, ...]:
     return tuple(dist.ProcessGroupNCCL.get_runtime_nccl_version())  # type: ignore[call-arg]
 
 
-def cta_ranges(multiprocessors: int, ranks_per_gpu: int) -> dict[str, tuple[int, int]]:
+def cta_ranges(sm_count: int, ranks_per_gpu: int) -> dict[str, tuple[int, int]]:
     """The least and most CTAs of each communicator. Within them NCCL picks, and the protocol too.
 
-    All ranks' CTAs must be resident together, one to a multiprocessor, or they wait for ever.
+    All ranks' CTAs must be resident together, one to an SM, or they wait for ever.
     A power of two, because NCCL rounds its point-to-point channels up to one.
     """
-    share = max(1, multiprocessors // ranks_per_gpu)
+    share = max(1, sm_count // ranks_per_gpu)
     most = min(_MOST_CTAS, 1 << (share.bit_length() - 1))
     pinned = {f"{count} CTAs": (count, count) for count in (most, max(1, most // 2))}
     return {f"up to {most} CTAs": (1, most)} | pinned
@@ -45,7 +45,7 @@ def cta_ranges(multiprocessors: int, ranks_per_gpu: int) -> dict[str, tuple[int,
 def communicators(team: Team, cleanup: contextlib.ExitStack) -> Groups:
     if team.ranks_per_gpu > 1 and version() < (2, 29):
         raise UnavailableError("this NCCL refuses ranks that share a GPU: LD_PRELOAD 2.30.7")
-    ranges = cta_ranges(team.multiprocessors, team.ranks_per_gpu)
+    ranges = cta_ranges(team.sm_count, team.ranks_per_gpu)
     if {"NCCL_MIN_CTAS", "NCCL_MAX_CTAS"} <= os.environ.keys():  # they override every range
         ranges = {"CTAs from the environment": next(iter(ranges.values()))}
     groups: Groups = {}

@@ -63,12 +63,12 @@ class Memory:
         return [arena[start : start + x.nbytes].view(x.dtype) for arena in self._arenas]
 
     def require_room(self, grid: Grid, size: int) -> None:
-        """Each block waits for its peer program on every rank, so a rank left no room stops them all.
+        """Each block waits for its peer on every rank, so a rank left no room stops them all.
 
-        The kernels' launch bounds promise only one block to a multiprocessor.
+        The kernels' launch bounds promise only one block to an SM.
         """
         team = self.team
-        if grid.blocks(size, team.world_size) * team.ranks_per_gpu > team.multiprocessors:
+        if grid.blocks(size, team.world_size) * team.ranks_per_gpu > team.sm_count:
             raise UnavailableError(
                 f"{team.ranks_per_gpu} ranks' grids may not fit on one GPU together, and would hang"
             )

@@ -20,7 +20,7 @@ class Variant(NamedTuple):
 
 
 # Small calls are the most common, because the races lie where one call meets the next.
-# The largest take several rounds through the mailboxes.
+# The largest take several rounds through the staging buffers.
 _WHOLE, _SHARDS = (1, 5, 33, 850), (1, 2, 5, 70)
 VARIANTS = (
     Variant("all_reduce", "packets", 28, (1, 2, 3)),

@@ -1,1 +1,1 @@
-"""The matrix products on either side of a sequence-parallel block. See docs/matmul.md."""
+"""The GEMMs on either side of a sequence-parallel block. See docs/matmul.md."""

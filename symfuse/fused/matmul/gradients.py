@@ -20,7 +20,7 @@ class Backward(NamedTuple):
     """What a backward pass needs of a call, and the pass itself."""
 
     save: Callable[[Any, list[Tensor]], tuple[tuple[Tensor | None, ...], Any]]
-    """From the request, with tensors in its fields, and its outputs: tensors to keep, and the rest."""
+    """From the request, whose fields are tensors, and its outputs: tensors to keep, and facts."""
     run: Callable[[Run, Any, Any, list[Any]], Gradients]
     """From those two, and the outputs' gradients: the arguments' gradients by name."""
 

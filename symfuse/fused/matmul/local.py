@@ -109,7 +109,7 @@ def gemm_tile(
 
 @triton.constexpr_function
 def column_tiles(width: int, columns: int) -> int:
-    """At least one, so that a product without columns still meets its peers."""
+    """At least one, so that a GEMM without columns still meets its peers."""
     return max(-(-width // columns), 1)
 
 

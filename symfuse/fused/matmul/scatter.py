@@ -61,13 +61,13 @@ def _shared_rows(shards: Parts, row_tile: tl.tensor, ROWS: tl.constexpr) -> Line
 
 @triton.jit
 def _push_tile(link: Link, tile: tl.tensor, live: tl.tensor, slot: tl.tensor) -> None:
-    """Mail each live row to its owner, which may be this rank."""
+    """Send each live row to its owner, which may be this rank."""
     SHARE: tl.constexpr = tile.shape[0] // len(link.frame.heaps)
     line, column = tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
-    mail = (
+    staged = (
         send_buffer(link, line // SHARE, tile.dtype) + (slot * SHARE + line % SHARE) * tile.shape[1]
     )
-    tl.store(mail[:, None] + column[None, :], tile, live[:, None])
+    tl.store(staged[:, None] + column[None, :], tile, live[:, None])
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _sum_tile(
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """After a barrier, sum what all ranks have mailed of this rank's share of a tile."""
+    """After a barrier, sum what all ranks have staged of this rank's share of a tile."""
     WORLD: tl.constexpr = len(link.frame.heaps)
     SHARE: tl.constexpr = BLOCKS.rows // WORLD
     STEP: tl.constexpr = BLOCKS.rows // covering(WORLD)  # All terms together fill a tile.
@@ -114,7 +114,7 @@ def _matmul_scatter_kernel(
     link = begin(frame)
     row_tiles, slots, programs = row_tiles.to(tl.int32), slots.to(tl.int32), tl.num_programs(0)
     tiles = row_tiles * COLUMN_TILES
-    # A program waits for its peer programs only when its mailboxes are full, or it has no tile left.
+    # A program waits for its peers only when its staging buffers are full, or it has no tile left.
     for first in tl.range(tl.program_id(0), tiles, slots * programs, disable_licm=True):
         filled = tl.minimum(tl.cdiv(tiles - first, programs), slots)
         for slot in tl.range(0, tl.where(healthy(link), filled, 0), disable_licm=True):

@@ -4,8 +4,8 @@ An expert's rows are in the order of source rank, then token. A local kernel fir
 token's *turn* among this rank's tokens at each of its experts. The totals travel with the tokens,
 so a receiver can place any token by itself: one trip, no atomics, and the same order every time.
 
-A mailbox holds a header, then a record for each token of the round: a label, which every rank
-gets, and the token's planes, which are written only for the ranks that need them.
+A staging buffer holds a header, then a record for each token of the round: a label, which every
+rank gets, and the token's planes, which are written only for the ranks that need them.
 """
 
 from collections.abc import Callable, Sequence
@@ -77,8 +77,8 @@ def _turns_kernel(batch: Batch, SHAPE: tl.constexpr, ARCH: tl.constexpr) -> None
 
 
 @triton.jit
-def _part(mailbox: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return pointer_at(mailbox.to(tl.int64) + offset, DTYPE)
+def _part(buffer: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return pointer_at(buffer.to(tl.int64) + offset, DTYPE)
 
 
 @triton.jit
@@ -172,8 +172,8 @@ def _place(
     """Copy one plane of each rank's `token` to the rows of its experts."""
     WIDTH: tl.constexpr = plane.rows.width
     BLOCK: tl.constexpr = min(SHAPE.column_block, plane.rows.block)
-    mailboxes = recv_buffer(link, tl.arange(0, SHAPE.rank_block), tl.int32)
-    sources = _part(mailboxes, start, plane.pointer.dtype.element_ty)[:, None]
+    buffers = recv_buffer(link, tl.arange(0, SHAPE.rank_block), tl.int32)
+    sources = _part(buffers, start, plane.pointer.dtype.element_ty)[:, None]
     depths = read_depths(routes, token, SHAPE)
     deepest = tl.max(depths)
     for done in range(0, WIDTH, BLOCK):

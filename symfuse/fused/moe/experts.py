@@ -17,7 +17,7 @@ _MXFP4 = Format(E2M1, "e8m0", 32)
 
 
 class Layer(NamedTuple):
-    """One of the two products, as the kernels take it."""
+    """One of the two GEMMs, as the kernels take it."""
 
     weights: Operand
     smooth: Any
@@ -41,7 +41,7 @@ class Experts(Composite):
         w1_scale, w2_scale: for weights `[E, N, K]`. e4m3 and int8 take fp32 `[E]` or `[E, N, 1]`,
             e4m3 also `[E, N / 128, K / 128]`. MXFP4 takes e8m0 `[E, N, K / 32]`.
         activation: "silu", "gelu" or "gelu_tanh".
-        w1_smooth, w2_smooth: `[E, 1, D]` and `[E, 1, I]`. Each multiplies its product's input
+        w1_smooth, w2_smooth: `[E, 1, D]` and `[E, 1, I]`. Each multiplies its GEMM's input
             before that is quantised.
     """
 

@@ -1,4 +1,4 @@
-"""Bringing rows into the form that a product takes: smoothed, and in its weights' type."""
+"""Bringing rows into the state that a GEMM takes: smoothed, and in its weights' type."""
 
 from dataclasses import dataclass
 

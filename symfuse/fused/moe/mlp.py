@@ -1,4 +1,4 @@
-"""The experts' two products on one rank, for shared and routed experts alike.
+"""The experts' two GEMMs on one rank, for shared and routed experts alike.
 
 The first ends in the activation. The second sums over the experts that share their rows, and
 adds into its output. Where that gives too few tiles, a third kernel finishes the sum.
@@ -30,7 +30,7 @@ from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _ROUTED_ROWS = 64  # An expert's count is not known here, and is mostly far below its capacity.
-_CUBLAS_ROWS = 32  # Beyond these, cuBLAS is faster at one plain expert's second product.
+_CUBLAS_ROWS = 32  # Beyond these, cuBLAS is faster at one plain expert's second GEMM.
 _SUM_COLUMNS = tl.constexpr(2048)
 
 
@@ -91,7 +91,7 @@ def down_tile(
     BLOCKS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of the second product, summed over `EXPERTS` experts from `first` on."""
+    """A tile of the second GEMM, summed over `EXPERTS` experts from `first` on."""
     total = zero_tile(BLOCKS)
     for i in tl.range(0, EXPERTS, disable_licm=True):
         a, b = matrix_of(hidden, first + i), matrix_of(w2, first + i)

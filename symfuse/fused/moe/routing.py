@@ -1,7 +1,7 @@
 """What dispatch and combine share: a layer's sizes, the handle, and the use of the workspace.
 
 Token `t` of every rank belongs to program `t % programs`, so a few tokens still spread over the
-grid. A round takes as many of a program's tokens as a mailbox holds, and costs one barrier.
+grid. A round takes as many of a program's tokens as a staging buffer holds, and costs one barrier.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from symfuse.runtime.sizes import format_size, next_power_of_2, round_up
 
 MAX_TOP_K = 64
 MAX_EXPERTS = 1 << 16
-_LINE = 128  # Bytes. Each part of a mailbox starts a cache line.
+_LINE = 128  # Bytes. Each part of a staging buffer starts a cache line.
 _CHANNELS = 160  # Of a large GPU. Channels too small for a token are pooled, at two more barriers.
 _TILE = 32768  # Elements, over all ranks' rows, that a program moves at a time.
 
@@ -123,9 +123,9 @@ def checked_shape(world_size: int, num_experts: int, top_k: int, max_tokens: int
 
 
 def _heap_size(shape: Shape, max_tokens: int, payload: int) -> int:
-    # A channel's mailbox loses up to 256 bytes to alignment, and the workspace is a heap's quarter.
-    mailboxes = max(max_tokens, _CHANNELS) * (shape.header_bytes + shape.record_bytes(payload))
-    workspace = 2 * shape.world * (mailboxes + 256 * layout.MAX_PROGRAMS)
+    # A staging buffer loses up to 256 bytes to alignment, and the workspace is a heap's quarter.
+    buffers = max(max_tokens, _CHANNELS) * (shape.header_bytes + shape.record_bytes(payload))
+    workspace = 2 * shape.world * (buffers + 256 * layout.MAX_PROGRAMS)
     return round_up(4 * min(workspace, MAX_WORKSPACE), 1 << 20)
 
 

@@ -31,9 +31,9 @@ from symfuse.runtime.sizes import ceil_div, next_power_of_2, shard_range
 
 
 @triton.jit
-def _in_buffer(mailbox: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
+def _in_buffer(buffer: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
     row, column = tl.arange(0, BLOCKS.rows)[:, None], tl.arange(0, BLOCKS.columns)[None, :]
-    return mailbox + (row * BLOCKS.columns + column)
+    return buffer + (row * BLOCKS.columns + column)
 
 
 @triton.jit
@@ -64,17 +64,17 @@ def _down_gather_kernel(
         if healthy(link) & (row < own):
             rows = lines_from(row, own, BLOCKS.rows)
             tile = down_tile(hidden, rows, w2, columns, 0, EXPERTS, BLOCKS, frame.arch)
-            # This rank mails itself too, and so adds the same rounded tile as its peers.
-            mail = narrow(tile, DTYPE, frame.arch)
+            # This rank sends to itself too, and so adds the same rounded tile as its peers.
+            staged = narrow(tile, DTYPE, frame.arch)
             for step in range(WORLD):
-                mailbox = send_buffer(link, (frame.rank + 1 + step) % WORLD, DTYPE)
-                tl.store(_in_buffer(mailbox, BLOCKS), mail, rows.live[:, None])
+                buffer = send_buffer(link, (frame.rank + 1 + step) % WORLD, DTYPE)
+                tl.store(_in_buffer(buffer, BLOCKS), staged, rows.live[:, None])
         link = barrier(link)
         if healthy(link):
             for source in range(WORLD):
                 theirs = lines_from(row, tl.minimum(total - source * each, each), BLOCKS.rows)
-                mailed = _in_buffer(recv_buffer(link, source, DTYPE), BLOCKS)
-                term = widen(tl.load(mailed, theirs.live[:, None]))
+                arrived = _in_buffer(recv_buffer(link, source, DTYPE), BLOCKS)
+                term = widen(tl.load(arrived, theirs.live[:, None]))
                 shard = out + source * each * WIDTH
                 store_tile(shard, theirs, columns, term, WIDTH, True, frame.arch)
     finish(link)

@@ -60,7 +60,7 @@ class _Job(NamedTuple):
 
 
 class _ThenNorm(Algorithm[_Job]):
-    """An all-reduce, and the norm in a launch of its own. Subclasses fuse the two where they can."""
+    """An all-reduce, and the norm in a launch of its own. Subclasses fuse them if they can."""
 
     def __init__(self, all_reduce: Algorithm[Reduction]) -> None:
         self.name, self._all_reduce = all_reduce.name, all_reduce

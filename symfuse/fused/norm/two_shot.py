@@ -1,7 +1,7 @@
 """A two-shot all-reduce whose second shot ends in the norm, with all rows on every rank.
 
 The ranks hand out sums, not results: each needs the whole new residual, so that sends less.
-Every rank then normalises the sums straight from its mail.
+Every rank then normalises the sums straight from its staging buffers.
 """
 
 import triton

@@ -1,8 +1,8 @@
 """torch.distributed's collectives in terms of symfuse's.
 
 Each function takes a context and then a process group method's arguments, and returns the outputs.
-Ranks need agree only on numbers of elements, so tensors are flattened. As on NCCL and Gloo, autograd
-does not see these calls, so they go through `.data`.
+Ranks need agree only on numbers of elements, so tensors are flattened. As on NCCL and Gloo,
+autograd does not see these calls, so they go through `.data`.
 """
 
 from collections.abc import Callable, Sequence

@@ -18,7 +18,7 @@ from symfuse.runtime import torch_private
 __all__ = ["FusionPass"]
 
 _logger = logging.getLogger(__name__)
-_ALL_REDUCE: Any = torch_private.functional_collectives.all_reduce
+_ALL_REDUCE: Any = torch_private.functional_sum
 
 
 def _served_groups() -> dict[str, str]:

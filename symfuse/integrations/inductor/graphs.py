@@ -11,7 +11,7 @@ from symfuse.runtime import torch_private
 
 aten: Any = torch.ops.aten
 CAST: Any = torch.ops.prims.convert_element_type
-WAIT: Any = torch_private.functional_collectives.wait_tensor
+WAIT: Any = torch_private.wait_tensor
 VIEWS = (aten.view, aten.reshape, torch_private.unsafe_view)
 
 

@@ -69,7 +69,7 @@ class PeerExecutor(Executor, ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for the device, and raise a fault. Ctrl-C abandons, which ends the kernels' waits."""
+        """Wait for the device, and raise a fault. Ctrl-C abandons, which ends all waits."""
 
     @abstractmethod
     def find_dead(self) -> list[int]: ...

@@ -1,8 +1,9 @@
-"""Addresses in the peers' heaps: their tensors, and the mailboxes of the workspace.
+"""Addresses in the peers' heaps: their tensors, and the staging buffers of the workspace.
 
-Each channel has two mailboxes per source, used in turn. What a program puts in an outbox before a
-barrier, its peer program finds in the inbox after it, until the next barrier. That mailbox is written
-again only after that next barrier, so streaming needs no acknowledgement and no exit barrier.
+Each channel has two staging buffers per source, used in turn. What a program puts in a send buffer
+before a barrier, its peer program finds in a receive buffer after it, until the next barrier. That
+buffer is written again only after that next barrier, so streaming needs no acknowledgement and no
+exit barrier.
 """
 
 import triton

@@ -4,8 +4,8 @@
 the size of the message or the grid. A channel's first word is its state. Two inboxes follow, used
 in turn, with a word for each source. Packet buffers come after the last channel.
 
-**The status page** is host memory that all ranks and their kernels share, with a record for each rank.
-Kernels touch it only when a wait drags on or fails.
+**The status page** is host memory that all ranks and their kernels share, with a record for each
+rank. Kernels touch it only when a wait drags on or fails.
 
 Sizes and places are in 64-bit words unless named otherwise.
 """

@@ -41,9 +41,11 @@ def finish(link: Link) -> None:
     """Give the channel back. After a fault, make it sticky and turn the results into NaN."""
     frame = link.frame
     if frame.program.pools_channels:
-        link = barrier(link)  # Peers have read their mailboxes before a later call fills them.
+        link = barrier(
+            link
+        )  # Peers have read their staging buffers before a later call fills them.
     if healthy(link):
-        tl.debug_barrier()  # No thread still reads this channel's mailboxes.
+        tl.debug_barrier()  # No thread still reads this channel's staging buffers.
         if frame.program.pools_channels:
             states, borrowed = _borrowed_states(frame)
             tl.atomic_xor(states, layout.BUSY, borrowed, sem="relaxed", scope="sys")

@@ -26,7 +26,7 @@ class Result(NamedTuple):
 class Program(Constant):
     threads: int
     pools_channels: bool
-    """Whether it takes `Frame.channels` channels, for mailboxes that are larger than one channel's."""
+    """Whether it takes `Frame.channels` channels, for staging buffers larger than one has."""
 
 
 class Frame(NamedTuple):

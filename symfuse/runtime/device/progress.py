@@ -75,6 +75,6 @@ def await_count(link: Link, counter: tl.tensor, goal: tl.tensor) -> Link:
 
 @triton.jit
 def _resume(link: Link, wait: Wait) -> Link:
-    # Unlike `end_wait`, this admits no next kernel: some peer program may still need a place on the GPU.
+    # Unlike `end_wait`, this admits no next kernel: a peer program may still need an SM.
     tl.debug_barrier()  # No thread goes on before the polling threads have acquired.
     return Link(link.frame, link.epoch, link.tag, wait.verdict, link.state)

@@ -25,7 +25,7 @@ _TIMEOUT = tl.constexpr(Fault.TIMEOUT << 8)
 _ABSENT = tl.constexpr(Fault.ABSENT << 8)
 _MISMATCH = tl.constexpr(Fault.MISMATCH << 8)
 
-# The status page is host memory. Programs that read it often hold up the fences of those they wait for.
+# The status page is host memory. Frequent reads hold up the fences of the programs waited for.
 _LOOK_EVERY_NS = tl.constexpr(20_000_000)
 
 
@@ -159,6 +159,6 @@ def _read_status(link: Link, verdict: tl.tensor, waited_ns: tl.tensor) -> tl.ten
 
 @triton.jit
 def end_wait(link: Link, wait: Wait) -> Link:
-    # Every peer's peer program of this program has started, so the next kernel cannot take its place.
+    # Every peer program has started, so the next kernel cannot take its place.
     admit_next_kernel(link.frame.arch)
     return Link(link.frame, link.epoch, link.tag, wait.verdict, link.state)

@@ -1,7 +1,7 @@
 """A thread for each context, which tells waiting kernels what only a host can find out.
 
-It writes words of the status page that waiting kernels read, so it serves graph replays as well as eager
-calls. It never touches the device. Without it, every wait still ends at the timeout.
+It writes words of the status page that waiting kernels read, so it serves graph replays as well
+as eager calls. It never touches the device. Without it, every wait still ends at the timeout.
 """
 
 import atexit

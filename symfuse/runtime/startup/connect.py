@@ -115,8 +115,8 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
         return Span(
             nodes, size, programs, ranks_per_gpu, hardware, device, nccl, loopback, isolated
         )
-    mailboxes = workspace_size(size) // (2 * world_size)
-    programs = min(programs, mailboxes // _MIN_SLOT)
+    buffers = workspace_size(size) // (2 * world_size)
+    programs = min(programs, buffers // _MIN_SLOT)
 
     with meeting.step("greet"):
         presence.greet([peer["presence"] for peer in peers])
@@ -154,7 +154,7 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
             world_size=world_size,
             arch=arch,
             programs=programs,
-            slot_bytes=mailboxes // programs // 256 * 256,
+            slot_bytes=buffers // programs // 256 * 256,
             ranks_per_gpu=ranks_per_gpu,
             hardware=hardware,
             choices=allocations.results[0],
@@ -209,7 +209,7 @@ def _check_agreement(peers: list[dict[str, Any]]) -> None:
 
 
 def _budget(peers: list[dict[str, Any]], ranks_per_gpu: int, requested: int | None) -> int:
-    """Programs wait for their peer programs on other ranks, so all of them must be resident at once."""
+    """Programs wait for their peer programs, so all of them must be resident at once."""
     resident: int = min(peer["sm_count"] for peer in peers) // max(ranks_per_gpu, 1)
     if requested and ranks_per_gpu and requested > resident:
         raise ValueError(
