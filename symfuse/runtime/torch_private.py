@@ -85,13 +85,16 @@ def _or_else(symbol: str, fallback: Any) -> Any:
         return fallback
 
 
-# The public versions of these four cost an eager call microseconds.
+# The public versions of these cost an eager call microseconds.
 raw_stream: Callable[[int], int] = _or_else(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 current_device: Callable[[], int] = _or_else("torch._C:_cuda_getDevice", torch.cuda.current_device)
 is_capturing: Callable[[], bool] = _or_else(
     "torch._C:_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+)
+bump_versions: Callable[[list[torch.Tensor]], None] = _or_else(
+    "torch._C:_increment_version", torch.autograd.graph.increment_version
 )
 profiler_range = _or_else("torch._C._profiler:_RecordFunctionFast", torch.profiler.record_function)
 

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from symfuse.runtime import process
 from symfuse.runtime.calls.group import Group
@@ -31,7 +30,13 @@ from symfuse.runtime.calls.request import Request
 from symfuse.runtime.calls.steps import Plan
 from symfuse.runtime.errors import SymfuseError
 from symfuse.runtime.launch.buffers import Buffer, Buffers
-from symfuse.runtime.torch_private import current_device, is_profiling, profiler_range, raw_stream
+from symfuse.runtime.torch_private import (
+    bump_versions,
+    current_device,
+    is_profiling,
+    profiler_range,
+    raw_stream,
+)
 
 _MOST_PLANS = 1024
 _PACKAGE = str(Path(__file__).parents[2])
@@ -107,7 +112,7 @@ class Executor:
                 action(tensors, addresses, stream)
         tensors[: len(given)] = given
         if plan.written:
-            increment_version([given[slot] for slot in plan.written])
+            bump_versions([*map(given.__getitem__, plan.written)])
         self._end(plan)
         if plan.record:
             path, nbytes = plan.record

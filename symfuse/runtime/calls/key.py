@@ -48,12 +48,12 @@ def walk(values: Iterable[Any], key: list[Any], found: Found, now: int) -> None:
         elif (kind := type(value)) in _PLAIN_VALUES:
             key += kind, value  # 1, 1.0 and True are equal, but not equally valid.
         elif kind is Tensor or issubclass(kind, Tensor):
-            if id(value) in found:
-                key.append([*found].index(id(value)))
+            if (identity := id(value)) in found:
+                key.append([*found].index(identity))
             else:
                 key.append(Tensor)
-                found[id(value)] = value
-        elif issubclass(kind, tuple | list):
+                found[identity] = value
+        elif issubclass(kind, (tuple, list)):
             key += kind, len(value)
             walk(value, key, found, now)
         elif issubclass(kind, Composite):
@@ -73,7 +73,7 @@ def locate(tensors: list[Tensor], key: list[Any], heap: range) -> list[int]:
     At a tensor that has no memory it stops, and returns the addresses so far.
     """
     starts: list[int] = []
-    ends, with_grad = [], torch.is_grad_enabled()
+    ends = []
     for tensor in tensors:
         try:
             if type(tensor) not in _PLAIN_TENSORS:
@@ -85,14 +85,16 @@ def locate(tensors: list[Tensor], key: list[Any], heap: range) -> list[int]:
         size = tensor.nbytes if tensor.is_contiguous() else extent(shape, strides) * tensor.itemsize
         if size and not (first and start + size <= first + storage.nbytes()):
             return starts
+        dtype, place = tensor.dtype, start if start in heap else start & 15
+        lazy = tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
         key += (
             shape,
             strides,
-            tensor.dtype,
-            tensor.device,
-            tensor.is_conj() or tensor.is_neg(),
-            with_grad and tensor.requires_grad,
-            start if start in heap else start & 15,
+            dtype,
+            tensor.get_device(),
+            place,
+            lazy,
+            tensor.requires_grad and torch.is_grad_enabled(),
         )
         starts.append(start)
         ends.append(start + size)

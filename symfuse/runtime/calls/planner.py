@@ -1,10 +1,7 @@
 """What an operation plans with. Each method that touches data adds a step, and runs nothing."""
 
-import dataclasses
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +12,8 @@ from symfuse.runtime.calls import steps
 from symfuse.runtime.calls.checks import check_tensor
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.key import as_buffer
-from symfuse.runtime.calls.steps import Maker, Plan, Step, Tensors
+from symfuse.runtime.calls.makers import Late, Makers
+from symfuse.runtime.calls.steps import Plan, Step, Tensors
 from symfuse.runtime.device.link import Frame, Program, Result
 from symfuse.runtime.errors import HeapExhaustedError, SymfuseError
 from symfuse.runtime.faults.recorder import describe
@@ -49,12 +47,13 @@ class Planner:
         self.operation, self.group, self.arch = operation, group, group.arch
         self.comm: Communicator = comm
         self._streams: StreamOrder = streams
-        self.call_number = _Late(call_number)
+        self.call_number = Late(call_number)
         self.terms: dict[str, object] = {}
         """What ranks compare. They must settle every grid and every remote address."""
         self.complaint = ""
         """What the error says if a kernel calls `reject_value`, with `{}` for that value."""
         self._slots, self._arguments = arguments.copy(), len(arguments)
+        self._makers = Makers(self._slots)
         self._workspace: Buffer | None = None
         self._steps: list[Step] = []
         self._record: tuple[tuple[str, str], int] | None = None
@@ -106,6 +105,7 @@ class Planner:
             whole = self.comm.heap.workspace
             self._workspace = as_buffer(len(self._slots), whole, whole.data_ptr())
             self._slots.append(self._workspace)
+            self._makers.fixed[self._workspace.slot] = whole
         return self._workspace
 
     def dense(self, buffer: Buffer, dim: int = 0) -> Buffer:
@@ -148,7 +148,7 @@ class Planner:
         The tensors that it returns take the place of the new buffers `returns`.
         """
         slots, provides = set[int](), [buffer.slot for buffer in returns]
-        operands = [self._maker(arg, slots, detach=True) for arg in args]
+        operands = [self._makers.of(arg, slots, detach=True) for arg in args]
 
         def action(tensors: Tensors, addresses: list[int], _: int) -> None:
             results = function(*[make(tensors) for make in operands])
@@ -221,7 +221,7 @@ class Planner:
 
     def finish(self, outputs: list[Buffer], result: object) -> Plan:
         kept: set[int] = set()
-        makers = self._maker(outputs, kept), self._maker(result, kept)
+        makers = self._makers.of(outputs, kept), self._makers.of(result, kept)
         made = self._slots[self._arguments :]
         temporaries = {buffer.slot: buffer for buffer in made if buffer is not self._workspace}
         whole = steps.with_lifetimes(self._steps, temporaries, kept)
@@ -230,7 +230,7 @@ class Planner:
         return Plan(
             preparation=actions[:first],
             steps=actions[first:],
-            blanks=[None] * len(made),
+            blanks=[None] * (len(made) + 1),
             blank_addresses=[*(buffer.base for buffer in made), 0],
             description=describe(self.operation, self.terms, self.complaint),
             record=self._record,
@@ -239,57 +239,6 @@ class Planner:
             outputs=makers[0],
             result=makers[1],
         )
-
-    def _maker(self, value: Any, slots: set[int], detach: bool = False) -> Maker:
-        """A function that gives `value` with real tensors for its buffers, which join `slots`."""
-        if isinstance(value, Buffer):
-            slots.add(value.slot)
-            return self._tensor_maker(value, detach and value.slot < self._arguments)
-        if isinstance(value, _Late):
-            return lambda _: value.compute()
-        parts, build = _taken_apart(value)
-        own: set[int] = set()
-        makers = [self._maker(part, own, detach) for part in parts]
-        slots |= own
-        if not own:
-            return lambda _: value
-        return lambda tensors: build([make(tensors) for make in makers])
-
-    def _tensor_maker(self, buffer: Buffer, detach: bool) -> Maker:
-        slot = buffer.slot
-        if self._slots[slot] is self._workspace:
-            with torch.inference_mode(False):  # A later call may write to it outside that mode.
-                fixed = buffer.cut_from(self.comm.heap.workspace)
-            return lambda _: fixed
-        whole: Maker = (
-            (lambda tensors: tensors[slot].detach()) if detach else operator.itemgetter(slot)
-        )
-        return (
-            whole
-            if buffer == self._slots[slot]
-            else lambda tensors: buffer.cut_from(whole(tensors))
-        )
-
-
-@dataclass(frozen=True)
-class _Late:
-    """In a result, a value that each call computes."""
-
-    compute: Callable[[], object]
-
-
-def _taken_apart(value: Any) -> tuple[Iterable[Any], Callable[[list[Any]], Any]]:
-    """The parts of a container that may have buffers, and how to build such a one from parts."""
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return value, kind
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return value, lambda parts: kind(*parts)
-    if dataclasses.is_dataclass(kind):
-        return [getattr(value, f.name) for f in dataclasses.fields(value)], lambda parts: kind(
-            *parts
-        )
-    return (), lambda _: value
 
 
 def _run_branch(branch: list[Step], tensors: Tensors, addresses: list[int], stream: int) -> None:

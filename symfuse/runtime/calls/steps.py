@@ -20,7 +20,7 @@ Action = Callable[[Tensors, list[int], int], None]
 Maker = Callable[[Tensors], Any]
 
 SIGNATURE = -1
-"""The last address is the call's signature."""
+"""The last slot has the call's signature for an address, and None for a tensor."""
 
 
 class Plan(NamedTuple):
