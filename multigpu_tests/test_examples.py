@@ -31,13 +31,13 @@ def model():
     pytest.importorskip("transformers")
     if folder := os.environ.get("SYMFUSE_TEST_MODEL"):
         return folder
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
+    names = "config", "generation_config", "tokenizer_config", "tokenizer"
     try:
-        return snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"],
-        )
+        for name in (*(f"{name}.json" for name in names), "model.safetensors"):
+            path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
+        return str(Path(path).parent)
     except OSError as error:
         pytest.skip(f"SYMFUSE_TEST_MODEL is unset, and the hub is out of reach: {error}")
 

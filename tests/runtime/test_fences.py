@@ -9,7 +9,7 @@ from symfuse.runtime.arch import ARCHITECTURES
 from tests.runtime.fences.assembly import Assembly
 from tests.runtime.fences.kernels import KERNELS
 from tests.runtime.fences.mutants import MUTANTS
-from tests.runtime.fences.rules import FRESH_SIGNAL, WRITE_BACK, breaches, unused
+from tests.runtime.fences.rules import FRESH_SIGNAL, breaches, unused
 
 GPUS = [name for name in ARCHITECTURES if name != "cpu"]
 OLD_TRITON = triton.__version__.startswith("3.6.")
@@ -18,6 +18,12 @@ OLD_TRITON = triton.__version__.startswith("3.6.")
 CORE = [name for name in KERNELS if name.endswith("probe")] + ["dispatch"]
 QUICK_KERNELS = {("sm_90", "direct all_reduce"), ("gfx942", "all_gather_matmul")}
 QUICK_MUTANTS = {"barrier-acquire_to_relaxed-1", "barrier-no_debug_barrier-1"}
+
+BY_HAND = (
+    "store_word-SEM_to_relaxed-2",
+    "store_word-release_to_relaxed-1",
+    "store_word-no_waitcnt-1",
+)
 
 # The mutants that must compile to the very same instructions, by backend.
 WITHOUT_EFFECT = {
@@ -29,7 +35,8 @@ WITHOUT_EFFECT = {
         "load_packets-cv_to_default-1",
         "load_word-SEM_to_relaxed-2",
         "load_word-sys_to_gpu-2",
-        "store_word-SEM_to_relaxed-2",
+        "store_word-SEM_to_relaxed-3",
+        *BY_HAND,
         "store_word-sys_to_gpu-2",
     },
     "hip": {
@@ -42,6 +49,8 @@ WITHOUT_EFFECT = {
         "store_packets-sys_to_gpu-1",
         "store_word-SEM_to_relaxed-1",
         "store_word-sys_to_gpu-1",
+        # A release is written by hand under Triton 3.6, and is Triton's own under 3.9.
+        *(["store_word-SEM_to_relaxed-3"] if OLD_TRITON else BY_HAND),
         # A relaxed atomic is the same instruction for a workgroup as for the GPU.
         "draw_ticket-gpu_to_cta-1",
         # Triton 3.6 drops it anyway.
@@ -72,14 +81,10 @@ def test_the_fences_are_in_place(arch, kernel):
     if assembly.is_amd:
         groups -= {"call"}  # There every function is inlined.
     found = breaches(assembly)
-    unawaited = None
     if assembly.is_amd and OLD_TRITON:
-        unawaited = found.pop(WRITE_BACK, None)
         found.pop(FRESH_SIGNAL, None)  # It drops `volatile`, but AMD's signals are uncached.
     assert found == {}
     assert unused(assembly, groups) == []
-    if unawaited:
-        pytest.xfail("Triton 3.6 drops the wait for a release's write-back")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +101,7 @@ def test_each_weakened_fence_is_found(arch, mutant):
             weakened = Assembly(KERNELS[kernel].build(arch))
         if without_effect:
             assert weakened.instructions == original.instructions
-        elif new := (found := breaches(weakened)).keys() - breaches(original).keys() - {WRITE_BACK}:
+        elif new := (found := breaches(weakened)).keys() - breaches(original).keys():
             print(*(f"{kernel}: {rule}: {found[rule]}" for rule in sorted(new)), sep="\n")  # -rP
             return
     assert without_effect, "every rule still holds"
@@ -106,4 +111,3 @@ def test_the_lists_name_mutants_that_exist():
     names = [mutant.name for mutant in MUTANTS]
     assert len(set(names)) == len(names)
     assert QUICK_MUTANTS.union(*WITHOUT_EFFECT.values()) <= set(names)
-    assert not WITHOUT_EFFECT["cuda"] & WITHOUT_EFFECT["hip"]

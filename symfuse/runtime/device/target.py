@@ -10,6 +10,10 @@ from triton.language.extra.hip import memrealtime
 from symfuse.runtime.device.words import in_pairs
 
 
+# On AMD, Triton 3.6 may drop the wait between a release's write-back and its atomic. 3.9 keeps it.
+_MAY_DROP_WAIT = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
+
+
 def _host_clock_after_nap() -> int:
     time.sleep(0.001)  # Ranks may outnumber cores, and a waiting one should yield.
     return time.monotonic_ns()
@@ -90,7 +94,17 @@ def store_word(
             pack=1,
         )
     else:
-        tl.atomic_xchg(pointers, word, mask, sem=SEM, scope="sys")
+        BY_HAND: tl.constexpr = _MAY_DROP_WAIT and ARCH.backend == "hip" and SEM == "release"
+        if BY_HAND:
+            tl.inline_asm_elementwise(
+                "buffer_wbl2 sc0 sc1\ns_waitcnt vmcnt(0)",
+                "=s,~{memory}",
+                [],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
+        tl.atomic_xchg(pointers, word, mask, sem="relaxed" if BY_HAND else SEM, scope="sys")
 
 
 @triton.jit

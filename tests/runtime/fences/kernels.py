@@ -26,6 +26,7 @@ from symfuse.runtime.device.progress import (
 )
 from symfuse.runtime.device.siblings import share_with_siblings
 from symfuse.runtime.launch import kernels
+from symfuse.runtime.launch.parameters import Pointer
 from tests.offline import Built, offline_context
 
 THREADS = 256
@@ -97,7 +98,7 @@ def _probe(kernel, pools_channels=False):
             arch=ARCHITECTURES[arch],
             program=Program(THREADS, pools_channels),
         )
-        args = frame, torch.empty(2 * THREADS, dtype=torch.int64), 0
+        args = frame, Pointer(0, torch.int64), 0
         return Built(kernels.build(kernel, args, {}, frame.arch, THREADS)).assembly
 
     return build
