@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -87,6 +88,27 @@ def test_a_residual_on_one_rank_only(new_context, layout):
     sample = Sample(ctx := spanning(new_context, layout), "all_reduce_rmsnorm")
     residual = sample.value("residual") if ctx.rank else None
     assert "residual=" in assert_faults(ctx, MismatchError, lambda: sample(residual=residual))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_differ_in_what_is_their_own(ctx):
+    ones, rank = partial(torch.ones, device=ctx.device), ctx.rank
+    y = symfuse.all_gather_matmul(ones(1, 16), ones(2, 16), ctx, bias=ones(2) if rank else None)
+    assert y.tolist() == [[16 + rank] * 2] * 2
+
+    own = None if rank else ones(1, 16)
+    norm = symfuse.reduce_scatter_rmsnorm(ones(1, 16), ones(16), ctx, residual=own)
+    assert norm.residual.tolist() == [[3] * 16] * (1 - rank)
+
+    routing = ones(1, 16), ones(1, 1, dtype=torch.int64), ones(1, 1)
+    sent = symfuse.dispatch(*routing, ctx, num_experts=2, max_tokens=1)
+    y = symfuse.combine(sent.tokens, sent.handle, ctx, residual=own)
+    assert y.tolist() == [[2 - rank] * 16]
+
+    width = 16 * (1 + rank)
+    experts = symfuse.Experts(2 * ones(1, width, 16), ones(1, 16, width))
+    y = symfuse.moe(*routing, experts, ctx, max_tokens=1)
+    torch.testing.assert_close(y, 32 * 32 * ones(1, 16))
 
 
 @pytest.mark.ranks(2)

@@ -212,6 +212,19 @@ def test_gradients_of_the_gathered_input_and_of_gradients(ctx):
     torch.testing.assert_close(weight.grad.cpu(), weights.grad[ctx.rank])
 
 
+class NoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: None)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_whose_rows_get_no_gradient_still_takes_part(ctx):
+    x, weight = (torch.ones(2, 16, device=ctx.device, requires_grad=True) for _ in range(2))
+    y = symfuse.matmul_reduce_scatter(x, weight, ctx)
+    (NoGradient.apply(y) if ctx.rank else y).sum().backward()
+    assert x.grad.tolist() == [[2] * 16, [0] * 16]
+
+
 @pytest.mark.ranks(2)
 def test_bad_arguments_are_refused_and_the_context_lives(ctx):
     call = Scatter(ctx, None, [DEPTH // 2] * 2, width=DEPTH)

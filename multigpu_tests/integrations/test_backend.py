@@ -4,6 +4,7 @@ import datetime
 import os
 import time
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -15,7 +16,6 @@ import symfuse
 from multigpu_tests.backends import calls, symfuse_group
 from multigpu_tests.helpers import mine, output, per_rank
 from symfuse.integrations import contexts
-from symfuse.integrations.backend import fallback
 from tests import reference
 from tests.tensors import assert_same_bits
 
@@ -175,6 +175,7 @@ def test_a_fallback_changes_just_the_elements_of_a_view(ctx, async_op):
         lambda a, b, c, **options: dist.all_reduce(a, product, **options),
         lambda a, b, c, **options: dist.reduce(a, 0, product, **options),
         lambda a, b, c, **options: dist.broadcast(a, 0, **options),
+        lambda a, b, c, group, **_: (group or dist.group.WORLD).broadcast(a, root=1),
         lambda a, b, c, **options: dist.all_gather([a, b], c, **options),
         lambda a, b, c, **options: all_gather_single(a, b[:2], **options),
         lambda a, b, c, **options: reduce_scatter_single(a[:2], b, product, **options),
@@ -218,16 +219,55 @@ def test_as_on_gloo_autograd_does_not_see_a_call(ctx):
 
 
 @pytest.mark.ranks(2)
-def test_a_batch_of_sends_and_receives_starts_as_one_where_it_can(ctx):
+def test_the_future_of_a_fallback_on_a_view_does_not_wait_for_the_peer(ctx):
     with symfuse_group(ctx) as group:
-        coalescing, x = mock.Mock(), torch.ones(1)
-        operations = [dist.P2POp(op, x, 1 - ctx.rank, group) for op in (dist.isend, dist.irecv)]
-        with mock.patch.object(fallback.Fallback, "choose", return_value=coalescing):
-            works = dist.batch_isend_irecv(operations)
-            dist.isend(x, 1 - ctx.rank, group)
-        steps = [name for name, *_ in coalescing.method_calls if name != "_get_backend"]
-        assert steps == ["_start_coalescing", "send", "recv", "_end_coalescing", "send"]
-        assert works == [coalescing._end_coalescing.return_value] * 2
+        x = torch.full((2, 3), 2.0 + ctx.rank).T
+        if ctx.rank:
+            dist.barrier()
+        future = dist.all_reduce(x, dist.ReduceOp.PRODUCT, group, async_op=True).get_future()
+        if not ctx.rank:
+            dist.barrier()
+        assert future.wait()[0].tolist() == x.tolist() == [[6, 6]] * 3
+
+
+class Coalescing(mock.Mock):
+    """Like NCCL, it holds no tensor of a block, and moves the data only at the block's end."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.tensors = []
+
+    def _get_child_mock(self, **options):
+        return mock.Mock(**options)
+
+    def send(self, tensors, peer, tag):
+        self._start_coalescing.assert_called_once()
+        self.tensors.append(weakref.ref(tensors[0]))
+
+    recv = send
+
+    def _end_coalescing(self, device):
+        sent, got = (tensor() for tensor in self.tensors)
+        assert sent.is_contiguous() and got.is_contiguous()
+        got.copy_(sent)
+        return mock.Mock()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("batch", [True, False])
+def test_sends_and_receives_of_views_start_as_one_where_they_can(ctx, batch):
+    sent, got, peer = torch.arange(6.0).view(2, 3).T, torch.zeros(2, 3).T, 1 - ctx.rank
+    mocks = dict.fromkeys(["gloo", "nccl"], Coalescing())
+    with symfuse_group(ctx) as group, mock.patch.dict(group.fallback._groups, mocks):
+        if batch:
+            sending = dist.P2POp(dist.isend, sent, peer, group)
+            works = dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, got, peer, group)])
+            works[1].wait()
+        else:
+            with dist._coalescing_manager(group, sent.device):
+                dist.isend(sent, peer, group)
+                dist.irecv(got, peer, group)
+    assert torch.equal(got, sent)
 
 
 @pytest.mark.ranks(2)
@@ -340,3 +380,13 @@ def test_a_large_exchange_goes_through_nccl(ctx):
             work.wait()
         assert (got == 1 + peer).all()
         assert symfuse.group_stats(group)["send"]["paths"] == {"nccl": 1}
+
+        sent = torch.arange(1 << 22, device=ctx.device).view(-1, 2)
+        got = torch.zeros_like(sent)
+        columns = [(dist.isend, column) for column in sent.T] + [(dist.irecv, c) for c in got.T]
+        works = dist.batch_isend_irecv([dist.P2POp(*it, peer, group) for it in columns])
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            works[0].wait()
+        works[1].wait()  # It must wait for the copy back, which is on the other stream.
+        assert torch.equal(got, sent)

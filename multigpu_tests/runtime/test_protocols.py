@@ -81,6 +81,19 @@ def test_packets_in_a_users_kernel(ctx):
     assert torch.equal(out, x * sum(range(ctx.world_size + 1)))
 
 
+@triton.jit
+def store_constant(frame, out, channels: tl.constexpr):
+    tl.store(out, channels)
+    finish(barrier(begin(frame)))
+
+
+@pytest.mark.ranks(1)
+def test_a_users_constant_may_have_any_name(ctx):
+    out = torch.zeros(1, device=ctx.device)
+    ctx.launch(store_constant, 1, out, results=out, channels=4)
+    assert out.item() == 4
+
+
 @pytest.mark.ranks(2)
 def test_a_users_kernel_is_checked_like_any_other(new_context):
     ctx = new_context()

@@ -126,6 +126,7 @@ class Context:
         Ranks must match in the kernel's name, `programs`, the constants, the `agreed` values and
         where their heap tensors lie. `results` become NaN if the call fails.
         """
+        results = [results] if isinstance(results, torch.Tensor) else results
         arguments = {"kernel": kernel, "programs": programs, "args": args, "agreed": agreed}
         arguments |= {"results": results, "constants": constants}
         self._executor.run(Launch, arguments, getattr(kernel, "__name__", "launch"))

@@ -7,6 +7,7 @@ import triton
 
 from symfuse.comms.rounds import packet_programs
 from symfuse.runtime.calls import Buffer, Buffers, Planner, Request, check_tensor
+from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.launch.parameters import TRITON_TYPES
 
 
@@ -40,7 +41,9 @@ class Launch(Request):
             raise ValueError(f"programs must be from 1 to {limit} here, got {self.programs}")
         places = (plan.heap_offset(b) if b.numel() else None for b in buffers_in(self.args))
         plan.terms["heap offsets"] = tuple(places)
-        plan.launch(self.kernel, self.programs, *self.args, results=self.results, **self.constants)
+        constants = dict(self.constants)
+        threads = constants.pop("threads", THREADS)
+        plan.launch_with(self.kernel, self.programs, self.args, constants, self.results, 1, threads)
         plan.record("custom", sum(result.nbytes for result in self.results))
 
 

@@ -94,7 +94,7 @@ def _register_gradient(op: Op, backward: Backward) -> None:
         ctx.owner = context(inputs[0])
         request = op.kind(group=ctx.owner._executor.group, **op.decode(inputs[1:]))
         tensors, ctx.facts = backward.save(request, output)
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(len(output) == 1)  # Of several outputs, some may go unused.
         ctx.save_for_backward(*tensors)
 
     def run_backward(ctx: Any, gradients: list[Tensor | None]) -> Any:

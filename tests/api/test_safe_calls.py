@@ -163,7 +163,12 @@ def test_any_value_is_served_or_is_a_bad_argument(offline, name):
     offline.synchronize()
 
 
-MAY_DIFFER = {"return_gathered", "topk_ids", "topk_weights"}
+MAY_DIFFER = {
+    "all_gather_matmul": {"bias", "return_gathered"},
+    "combine": {"residual"},
+    "dispatch": {"topk_ids", "topk_weights"},
+    "moe": {"topk_ids", "topk_weights"},
+}
 
 
 @each_collective
@@ -171,8 +176,12 @@ def test_ranks_compare_every_option(offline, name):
     sample = Sample(offline, name)
     for argument, *changes in sample.variations():
         if changes[1] is not None:
-            seen = {(sample(**change), last_call(offline))[1] for change in changes}
-            assert len(seen) == (1 if argument in MAY_DIFFER else 2), (argument, seen)
+            seen = set()
+            for change in changes:
+                sample(**change)
+                seen.add(last_call(offline))
+                offline._executor.count -= 1  # Or a handle's age alone would set the two apart.
+            assert len(seen) == (1 if argument in MAY_DIFFER.get(name, ()) else 2), (argument, seen)
 
 
 @each_collective
@@ -189,6 +198,7 @@ def test_ranks_may_spell_an_option_differently(offline):
     x, weight = torch.ones(4, 8), torch.ones(8)
     spellings = [
         (symfuse.reduce_scatter, [x], {"dim": 1}, {"dim": -1, "sizes": np.array([4, 4])}),
+        (symfuse.all_gather, [x], {}, {"sizes": map(int, "44")}),
         (symfuse.all_gather, [x], {}, {"sizes": torch.tensor([4, 4]), "algorithm": "packets"}),
         (
             *(symfuse.all_reduce_rmsnorm, [x, weight]),

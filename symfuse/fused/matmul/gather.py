@@ -276,7 +276,7 @@ def _queue(plan: Planner, window: Window, height: int) -> Queue:
 class AllGatherMatmul(GemmRequest):
     name = "all_gather_matmul"
     algorithms = (_Overlapped(), _Sequential())
-    per_rank = ("return_gathered",)  # The rows are gathered either way.
+    per_rank = ("bias", "return_gathered")  # Each has its own columns, and gathers either way.
 
     out: Out = None
     return_gathered: bool = False

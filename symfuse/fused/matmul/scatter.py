@@ -289,8 +289,8 @@ class MatmulReduceScatter(GemmRequest, NormRequest):
         return self.norm_outputs(total, total.shape[:-1], total.shape)
 
     def terms(self) -> dict[str, object]:
-        shape = len(self.x), *self.total.shape[1:]
-        terms = super().terms() | {"shape": shape, "sizes": self.shard_sizes}
+        shape, sizes = (len(self.x), *self.total.shape[1:]), self.shard_sizes
+        terms = super().terms() | self.shard_terms(sizes) | {"shape": shape, "sizes": sizes}
         return terms if self.norm_weight is not None else terms | {"eps": None}
 
     @property

@@ -139,6 +139,7 @@ def _record_stream(routes: Routes) -> None:
 
 class Combine(Request):
     name = "combine"
+    per_rank = ("residual",)  # It goes with the rank's own tokens, and no peer sees it.
 
     y: Buffer
     handle: DispatchHandle

@@ -78,8 +78,13 @@ class Experts(Composite):
         )
 
 
+def own_experts_term(experts: Experts) -> str:
+    """What ranks must agree on where each has its own experts, which may be wider or smoothed."""
+    return f"{experts.count} {'gated ' * experts.gated}{experts.activation} {experts.dtype}"
+
+
 def experts_term(experts: Experts | None) -> str | None:
-    """What ranks must agree on: all but the values."""
+    """What ranks must agree on where all have the same experts: all but the values."""
     if experts is None:
         return None
     layers = experts._up, experts._down

@@ -5,7 +5,7 @@ from functools import partial
 
 from symfuse.fused.moe.combine import check_scale, launch_combine
 from symfuse.fused.moe.dispatch import Dispatch, Dispatched
-from symfuse.fused.moe.experts import Experts, experts_term
+from symfuse.fused.moe.experts import Experts, experts_term, own_experts_term
 from symfuse.fused.moe.mlp import check_experts, plan_routed, plan_shared
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.fused.rows import check_rows
@@ -55,7 +55,7 @@ class Moe(Request):
         return [Output("out", None, self.x.shape, self.x.dtype)]
 
     def terms(self) -> dict[str, object]:
-        both = {"experts": experts_term(self.experts), "shared": experts_term(self.shared)}
+        both = {"experts": own_experts_term(self.experts), "shared": experts_term(self.shared)}
         return super().terms() | self.dispatch.terms() | both
 
     def plan_shared(self, plan: Planner, out: Buffer) -> Callable[[], None] | None:

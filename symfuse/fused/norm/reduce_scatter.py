@@ -236,6 +236,9 @@ class ReduceScatterRmsNorm(NormRequest):
         x, own = self.x, self.shard_sizes[self.group.rank]
         return self.norm_outputs(x, x.shape[:-1] if self.gather else (own,), (own, x.shape[-1]))
 
+    def terms(self) -> dict[str, object]:
+        return super().terms() | self.shard_terms(self.shard_sizes)
+
     def plan(self, plan: Planner, outputs: Buffers) -> None:
         x, norm = plan.dense(self.x), self.job(plan, self.weight, outputs)
         job = _Job(x, norm, Parts.adjacent(self.shard_sizes), bool(self.gather))

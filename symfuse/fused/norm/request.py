@@ -74,6 +74,10 @@ class NormRequest(Request):
     def terms(self) -> dict[str, object]:
         return {**super().terms(), "quant": quant_term(self.quant, self.group)}
 
+    def shard_terms(self, sizes: Sequence[int]) -> dict[str, object]:
+        """Where each rank has its own rows of the residual. One that owns none need not give it."""
+        return {} if all(sizes) else {"residual": None}
+
     def job(self, plan: Planner, weight: Buffer, outputs: Buffers) -> NormJob:
         weight, planes = plan.dense(weight), self.planes(outputs[-1], outputs[0].shape[:-1])
         if any(map(weight.overlaps, outputs)):

@@ -2,16 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from symfuse.integrations.backend.work import CopyBackWork
+from symfuse.integrations.backend.copies import Copies
 from symfuse.runtime import torch_private
-from symfuse.runtime.calls.key import owns_memory
 
 _TYPES = dist.ProcessGroup.BackendType
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
@@ -52,6 +50,8 @@ class Fallback:
             self._groups[name] = dist.ProcessGroup(setup.store, setup.group_rank, setup.group_size)
             self.register(self._groups[name], name)
         self._batch: list[dist.Work] = []
+        self._block: Copies | None = None
+        """While NCCL coalesces calls."""
         self.paths: Counter[tuple[str, str]] = Counter()
         self.nbytes: Counter[tuple[str, str]] = Counter()
 
@@ -69,6 +69,24 @@ class Fallback:
         self.nbytes[operation, name] += x.numel() * x.element_size() if is_tensor else 0
         return self._groups[name]
 
+    def call(
+        self, group: Any, method: str, args: Sequence[Any], writes: bool, /, **kwargs: Any
+    ) -> Any:
+        """On a group from `choose`. If it `writes`, that is to its first argument."""
+        block = self._block if group is self._groups[self._for_gpus] else None
+        copies = block or Copies()
+        work = getattr(group, method)(*copies.of(args, writes), **kwargs)
+        return work if block else copies.back_after(work)
+
+    def start_coalescing(self, device: torch.device) -> None:
+        torch_private.start_coalescing(self._groups[self._for_gpus])(device)
+        self._block = Copies()
+
+    def end_coalescing(self, device: torch.device) -> Any:
+        """The block's calls start only now, so this work is the one that copies back."""
+        copies, self._block = self._block or Copies(), None
+        return copies.back_after(torch_private.end_coalescing(self._groups[self._for_gpus])(device))
+
     def point_to_point(self, method: str, tensors: list[torch.Tensor], *args: int) -> dist.Work:
         """A send or a receive.
 
@@ -80,10 +98,21 @@ class Fallback:
         group = self.choose(method, x)
         if not self._batch and torch_private.get_backend(group)(x.device).supports_coalescing:
             if operations := _enclosing_batch():
-                self._batch = [_start_together(group, operations)] * len(operations)
+                self._batch = [self._start_together(group, operations)] * len(operations)
         if self._batch:
             return self._batch.pop()
-        return on_contiguous(getattr(group, method), (tensors, *args), writes=method != "send")
+        return self.call(group, method, (tensors, *args), method != "send")
+
+    def _start_together(self, group: Any, operations: list[dist.P2POp]) -> dist.Work:
+        self.start_coalescing(device := operations[0].tensor.device)
+        try:
+            for operation in operations:
+                x, method = operation.tensor, "send" if operation.op is dist.isend else "recv"
+                tensors = [torch.view_as_real(x) if x.is_complex() else x]
+                self.call(group, method, (tensors, operation.group_peer, 0), method != "send")
+        finally:
+            work = self.end_coalescing(device)
+        return work
 
     def shutdown(self) -> None:
         self._groups[self._for_gpus].shutdown()
@@ -92,48 +121,9 @@ class Fallback:
         self._groups[self._for_gpus].abort()
 
 
-def _contiguous(argument: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
-    """With a copy for each tensor that is not its memory in order. Those join `pairs`."""
-    if isinstance(argument, list):
-        return [_contiguous(item, pairs) for item in argument]
-    if isinstance(argument, Tensor) and owns_memory(argument) and argument.layout == torch.strided:
-        if not argument.is_contiguous() or argument.is_conj() or argument.is_neg():
-            pairs.append((argument, argument.data.clone(memory_format=torch.contiguous_format)))
-            return pairs[-1][1]
-    return argument
-
-
-def on_contiguous(method: Callable[..., Any], args: Sequence[Any], writes: bool) -> Any:
-    """Call a method of NCCL or Gloo, which may take a strided view for contiguous memory.
-
-    If it `writes`, that is to its first argument.
-    """
-    pairs: list[tuple[Tensor, Tensor]] = []
-    first = [_contiguous(argument, pairs if writes else []) for argument in args[:1]]
-    work = method(*first, *(_contiguous(argument, []) for argument in args[1:]))
-    return CopyBackWork(work, pairs) if pairs else work
-
-
 def _enclosing_batch() -> list[dist.P2POp]:
     """The operations of a `batch_isend_irecv` that is starting them one by one."""
     frame: Any = sys._getframe()
     while frame and frame.f_code is not dist.batch_isend_irecv.__code__:
         frame = frame.f_back
     return frame.f_locals["p2p_op_list"] if frame and "reqs" in frame.f_locals else []
-
-
-def _start_together(group: Any, operations: list[dist.P2POp]) -> dist.Work:
-    device = operations[0].tensor.device
-    pairs: list[tuple[Tensor, Tensor]] = []
-    torch_private.start_coalescing(group)(device)
-    try:
-        for operation in operations:
-            sends = operation.op is dist.isend
-            x, start = (
-                _contiguous(operation.tensor, [] if sends else pairs),
-                group.send if sends else group.recv,
-            )
-            start([torch.view_as_real(x) if x.is_complex() else x], operation.group_peer, 0)
-    finally:
-        work = torch_private.end_coalescing(group)(device)
-    return CopyBackWork(work, pairs) if pairs else work

@@ -6,7 +6,6 @@ reduction, the tensors' device type, dtype and layout, and what the ranks agreed
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 from symfuse.api.context import Context
 from symfuse.comms.all_reduce import AllReduce
 from symfuse.integrations.backend import collectives as serve
-from symfuse.integrations.backend.fallback import Fallback, on_contiguous
+from symfuse.integrations.backend.fallback import Fallback
 from symfuse.integrations.backend.work import StreamWork, Work
 from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, close_context, open_context
 from symfuse.runtime.calls import check_tensor
@@ -46,6 +45,11 @@ def _fits(x: Tensor, options: Any) -> bool:
     return not hasattr(options, "reduceOp") or bool(x.dtype in REDUCIBLE and serve.op_of(options))
 
 
+def _root(root: Any = 0, timeout: Any = None, opts: Any = None) -> int:
+    """From what follows the tensors, in either of PyTorch's forms of `broadcast`."""
+    return getattr(opts or root, "rootRank", root)
+
+
 def _work(outputs: list[Tensor], ctx: Context, options: Any) -> Work:
     if not options.asyncOp:
         return _FINISHED
@@ -71,10 +75,8 @@ def _collective(method: str, operation: str, kernels: Callable[..., list[Tensor]
                     _check_memory(tensors)
                 return _work(kernels(ctx, *args), ctx, args[-1])
         group = self.fallback.choose(operation, x, bool(ctx and ctx._ranks_per_gpu > 1))
-        reads_only = (
-            method == "broadcast" and getattr(args[-1], "rootRank", args[-1]) == self.rank()
-        )
-        work = on_contiguous(partial(getattr(group, method), **kwargs), args, not reads_only)
+        reads_only = method == "broadcast" and _root(*args[1:], **kwargs) == self.rank()
+        work = self.fallback.call(group, method, args, not reads_only, **kwargs)
         return work or _FINISHED  # NCCL may return None.
 
     return call
@@ -178,8 +180,14 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     @never_compiled
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        receive = self.fallback.choose("recv", tensors[0]).recv_anysource
-        return on_contiguous(receive, (tensors, tag), writes=True)
+        group = self.fallback.choose("recv", tensors[0])
+        return self.fallback.call(group, "recv_anysource", (tensors, tag), True)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.fallback.start_coalescing(device)
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return self.fallback.end_coalescing(device)
 
     @never_compiled
     def barrier(self, opts: Any = None, timeout: Any = None) -> dist.Work:  # type: ignore[override]

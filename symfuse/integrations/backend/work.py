@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from symfuse.runtime import torch_private
 from symfuse.runtime.torch_private import never_compiled
 
 
@@ -42,32 +41,6 @@ class Work(dist.Work):  # type: ignore[misc]
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future(devices=devices)
         future.set_result(self._outputs)
         return future
-
-
-class CopyBackWork(Work):
-    """NCCL's or Gloo's work on contiguous copies. Each `(tensor, copy)` is filled when it ends."""
-
-    def __init__(
-        self, work: dist.Work | None, pairs: list[tuple[torch.Tensor, torch.Tensor]]
-    ) -> None:
-        super().__init__([tensor for tensor, _ in pairs])
-        self._work, self._pairs = work, pairs
-
-    @never_compiled
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._work is not None and self._pairs:
-            self._work.wait(timeout or timedelta(0))
-        while self._pairs:
-            tensor, copy = self._pairs.pop()
-            tensor.data.copy_(copy)
-        return True
-
-    def is_completed(self) -> bool:
-        return (self._work is None or self._work.is_completed()) and self.wait()
-
-    def _source_rank(self) -> int:
-        """`dist.recv` asks for it."""
-        return torch_private.source_rank(self._work)()
 
 
 class StreamWork(Work):

@@ -177,6 +177,19 @@ class Planner:
         **constants: Any,
     ) -> None:
         """Queue `kernel(frame, *args, **constants)`. The dense `results` become NaN if it fails."""
+        self.launch_with(kernel, programs, args, constants, results, channels, threads)
+
+    def launch_with(
+        self,
+        kernel: Any,
+        programs: int,
+        args: Sequence[object],
+        constants: dict[str, Any],
+        results: Iterable[Buffer],
+        channels: int,
+        threads: int,
+    ) -> None:
+        """`launch`, for constants that may have any name."""
         comm = self.comm
         frame = Frame(
             rank=comm.rank,

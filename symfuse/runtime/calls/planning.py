@@ -1,6 +1,6 @@
 """From a call's arguments to its plan: the checks and the outputs that all operations share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -23,6 +23,7 @@ def make_request(
     """`buffers` are by their tensors' `id`. An option that is given as a tensor stays one."""
     held = {field.name for field in kind.arguments() if takes_tensors(field.type)}
     seen = {name: with_buffers(arguments[name], buffers, now) for name in held & arguments.keys()}
+    seen |= {name: tuple(it) for name, it in arguments.items() if isinstance(it, Iterator)}
     return kind(group=group, **{**arguments, **seen})
 
 

@@ -9,7 +9,6 @@ from triton.language.extra.hip import memrealtime
 
 from symfuse.runtime.device.words import in_pairs
 
-
 # On AMD, Triton 3.6 may drop the wait between a release's write-back and its atomic. 3.9 keeps it.
 _MAY_DROP_WAIT = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
 
