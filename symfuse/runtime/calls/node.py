@@ -65,7 +65,7 @@ class NodeExecutor(PeerExecutor):
         return stream
 
     def _end(self, plan: Plan) -> None:
-        if self._refused and self.count - self._refused.stop >= layout.COUNT_MASK // 2:
+        if self._refused and self.count - self._refused[-1] >= layout.COUNT_MASK // 2:
             self._refused = range(0)
             self._status.forget_refusals()  # Before their counts come round again.
         if self._interprets:
