@@ -27,6 +27,8 @@ def scaled_mm(a, b, a_scales, b_scales, *, out_dtype, use_fast_accum):
 @pytest.mark.parametrize("weights", [None, "fp8_per_tensor", "fp8_per_block", "mxfp4"])
 def test_both_contenders_pass_a_check_that_can_fail(ctx, weights):
     sizes = {"hidden": 256, "intermediate": 128, "shared_experts": 2}
+    if weights == "fp8_per_block":
+        sizes |= {"hidden": 512, "intermediate": 512}
     with team_of(ctx) as team, pytest.MonkeyPatch.context() as patch:
         if not team.on_gpu:
             patch.setattr(torch, "_scaled_mm", scaled_mm)

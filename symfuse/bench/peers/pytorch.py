@@ -80,8 +80,8 @@ def _scaled(case: SharedExpert, fast: bool, slot: Slot) -> Call:
     """One GEMM up. Down, each expert has its own scales, and so its own GEMM."""
     x, out, fp8 = slot["x"][case.own], slot["out"], slot["w1"].dtype
     group = 128 if case.quant == "fp8_per_block" else 0
-    if group and (case.hidden % group or case.inner % group):
-        raise UnavailableError("its block scales need sizes that are multiples of 128")
+    if group and (case.hidden % 512 or case.inner % 512):  # cuBLAS reads block scales in fours.
+        raise UnavailableError("its block scales need sizes that are multiples of 512")
     s1, s2 = slot["w1_scale"], slot["w2_scale"]
     if case.quant == "fp8_per_tensor":  # with a scale for each token, it needs one for each channel
         s1 = s1.view(-1, 1, 1).repeat(1, 2 * case.inner, 1)
