@@ -5,6 +5,7 @@ import os
 import time
 import warnings
 import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -213,7 +214,8 @@ def test_as_on_gloo_autograd_does_not_see_a_call(ctx):
         assert x._version == 0
         freed = torch.ones(2, 2, device=ctx.device).T
         freed.untyped_storage().resize_(0)
-        for collective in (dist.all_reduce, lambda x, group: dist.broadcast(x, 0, group)):
+        on_fallback = partial(dist.all_reduce, op=dist.ReduceOp.PRODUCT)
+        for collective in (dist.all_reduce, partial(dist.broadcast, src=0), on_fallback):
             with pytest.raises(TypeError, match="no memory"):
                 collective(freed, group=group)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from symfuse.integrations.backend.work import StreamWork, Work
 from symfuse.runtime import torch_private
-from symfuse.runtime.calls.key import owns_memory
+from symfuse.runtime.calls.key import buffer_of, owns_memory
 from symfuse.runtime.torch_private import never_compiled
 
 _Pairs = list[tuple[Tensor, Tensor]]
@@ -41,6 +41,8 @@ def _contiguous(argument: Any, pairs: _Pairs) -> Any:
     if isinstance(argument, list):
         return [_contiguous(item, pairs) for item in argument]
     if isinstance(argument, Tensor) and owns_memory(argument) and argument.layout == torch.strided:
+        if not (argument.is_meta or argument.is_quantized):
+            buffer_of("a tensor", argument)  # Gloo and `clone` crash on a storage that was freed.
         if not argument.is_contiguous() or argument.is_conj() or argument.is_neg():
             pairs.append((argument, argument.data.clone(memory_format=torch.contiguous_format)))
             return pairs[-1][1]
