@@ -118,6 +118,7 @@ def test_peers_learn_at_once_of_an_error_between_two_launches(new_context, layou
     sample, allocate = Sample(ctx, "moe"), torch.empty_strided
     sample()
     ctx.synchronize()
+    dist.barrier()  # Or the error could reach a rank that is still in this first call.
 
     def failing(shape, *args, **options):
         if shape[-1] == 16:  # The experts' activations, which follow the dispatch.
