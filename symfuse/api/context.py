@@ -14,7 +14,6 @@ from torch.autograd.graph import increment_version
 from symfuse.api.operations import OPERATIONS, algorithms_of
 from symfuse.comms.barrier import Agreement
 from symfuse.comms.custom import Launch
-from symfuse.multinode.executor import MultiNodeExecutor
 from symfuse.runtime.arch import DeviceLike
 from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.node import NodeExecutor
@@ -62,11 +61,13 @@ class Context:
         joined = connect(meeting, settings)
         # Shapes depend on the rank and the size, so these must be in a compiled graph's cache key.
         name = f"{next(_numbers)}:{meeting.rank}/{meeting.world_size}"
-        self._executor: PeerExecutor = (
-            MultiNodeExecutor(name, meeting, joined, settings)
-            if isinstance(joined, Span)
-            else NodeExecutor(name, joined)
-        )
+        self._executor: PeerExecutor
+        if isinstance(joined, Span):
+            from symfuse.multinode.executor import MultiNodeExecutor  # Most programs never need it.
+
+            self._executor = MultiNodeExecutor(name, meeting, joined, settings)
+        else:
+            self._executor = NodeExecutor(name, joined)
         self.group, self.name = group, self._executor.group.name
         self.rank, self.world_size, self.device = meeting.rank, meeting.world_size, joined.device
         self._hardware, self._ranks_per_gpu = joined.hardware, joined.ranks_per_gpu
@@ -135,6 +136,15 @@ class Context:
     def synchronize(self) -> None:
         """Wait for the device's queued work, and raise if any call has failed on any rank."""
         self._executor.synchronize()
+
+    def raise_if_failed(self) -> None:
+        """Raise if any call has failed so far, on any rank. It does not wait for the device.
+
+        A graph's replay runs no Python, so a call that fails in one just leaves NaN. Call this
+        once the replay's results have reached the host: if it returns, they are right.
+        Any thread may call it at any time.
+        """
+        self._executor.raise_if_failed()
 
     def survivors(self) -> list[int]:
         """The ranks whose process has not died, or had not by the time that `close` returned."""

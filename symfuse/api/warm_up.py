@@ -23,12 +23,12 @@ def warm_up(step: Callable[[int], object], ctx: Context, *, max_rows: int) -> No
     if type(max_rows) is not int or max_rows < 1:
         raise ValueError(f"max_rows must be a positive integer, got {max_rows!r}")
     # The largest first: PyTorch's allocator then serves the others from the same blocks.
-    for rows in sorted(_row_counts(max_rows), reverse=True):
+    for rows in sorted(row_counts(max_rows), reverse=True):
         step(rows)
     ctx.synchronize()
 
 
-def _row_counts(most: int) -> Iterator[int]:
+def row_counts(most: int) -> Iterator[int]:
     rows = 1
     while rows < most:
         yield rows

@@ -3,6 +3,7 @@
 import logging
 import os
 import weakref
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,9 @@ def can_share_memory(group: dist.ProcessGroup, device_type: str, timeout: float)
     return all(offer == survey.offer for offer in survey.results)
 
 
-def open_context(group: dist.ProcessGroup, device: torch.device, timeout: float) -> Context | None:
+def open_context(
+    group: dist.ProcessGroup, device: torch.device, timeout: float, default_heap: Any = "256MiB"
+) -> Context | None:
     """A context, or None on every rank if symfuse cannot run on these devices. Collective."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise SymfuseError("a group's first collective cannot be captured: warm up before capture")
@@ -41,7 +44,7 @@ def open_context(group: dist.ProcessGroup, device: torch.device, timeout: float)
     try:
         ctx = Context(
             group,
-            heap_size=os.environ.get("SYMFUSE_HEAP_SIZE") or "256MiB",
+            heap_size=os.environ.get("SYMFUSE_HEAP_SIZE") or default_heap,
             device=device,
             timeout=timeout,
             programs=int(programs) if programs else None,

@@ -145,6 +145,10 @@ class MultiNodeExecutor(PeerExecutor):
         self._guard.drain()
         self._guard.raise_if_failed()
 
+    def raise_if_failed(self) -> None:
+        self.check_open()
+        self._guard.raise_if_failed()
+
     def find_dead(self) -> list[int]:
         return self._guard.find_dead()
 

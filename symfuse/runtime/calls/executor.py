@@ -60,6 +60,8 @@ class Executor:
         self.count = 0
         """Calls so far. Refused ones count, so a later call never pairs with an earlier one."""
         self.closed = False
+        self.observer: Callable[[type[Request], dict[str, Any]], None] | None = None
+        """It is shown each call before that is planned."""
         self._pid, self._index = process.pid, group.device.index
         self._heap = range(0)
         self._plans: dict[Hashable, Plan] = {}
@@ -100,6 +102,8 @@ class Executor:
         self, kind: type[Request], arguments: dict[str, Any], name: str, flat: bool
     ) -> Any:
         self._check_health(name)
+        if self.observer:
+            self.observer(kind, arguments)
         plan, given, tensors, addresses = self._find_plan(kind, arguments, name)
         tensors += plan.blanks
         addresses += plan.blank_addresses

@@ -1,5 +1,6 @@
 """The executor for ranks that all share memory."""
 
+from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +11,10 @@ from symfuse.runtime import process
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.peers import PeerExecutor
 from symfuse.runtime.calls.planner import Planner
+from symfuse.runtime.calls.planning import make_plan
+from symfuse.runtime.calls.request import Request
 from symfuse.runtime.calls.steps import SIGNATURE, Plan
+from symfuse.runtime.calls.survey import Survey, Variant
 from symfuse.runtime.device import layout
 from symfuse.runtime.errors import PeerTimeoutError, SymfuseError
 from symfuse.runtime.faults.recorder import describe
@@ -97,6 +101,16 @@ class NodeExecutor(PeerExecutor):
         comm = self.comm
         _drain(comm)
         comm.status.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        self.check_open()  # A graph that outlives its context gives NaN, and posts no fault.
+        self.comm.status.raise_if_failed()
+
+    def variants_of(self, request: Request, buffers: list[Buffer]) -> dict[Hashable, Variant]:
+        """The kernels that a call would launch. Nothing is compiled, and no peer is told."""
+        survey = Survey(request.name, self.group, buffers, lambda: None, self.comm, self.streams)
+        make_plan(request, survey, self._add_steps)
+        return survey.variants
 
     def find_dead(self) -> list[int]:
         return status.find_dead() if (status := self._status) else self._dead

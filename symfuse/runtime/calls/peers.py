@@ -72,6 +72,10 @@ class PeerExecutor(Executor, ABC):
         """Wait for the device, and raise a fault. Ctrl-C abandons, which ends all waits."""
 
     @abstractmethod
+    def raise_if_failed(self) -> None:
+        """From what the host can see. A kernel posts its fault there before it ends."""
+
+    @abstractmethod
     def find_dead(self) -> list[int]: ...
 
     @abstractmethod

@@ -40,7 +40,9 @@ class StatusPage:
         timeout: float,
         presence: Presence | None = None,
     ) -> None:
-        self.rank, self.timeout = rank, timeout
+        self.rank, self._kernels_ns = rank, to_ns(timeout)
+        self.timeout = timeout
+        """It may be changed. The watchdog tells the kernels, also those in graphs."""
         self.reported = False
         """Whether this rank's program has been given the fault."""
         self._presence, self._pid = presence or Presence(rank), process.pid
@@ -92,7 +94,7 @@ class StatusPage:
 
     def set_patience(self, seconds: float) -> None:
         """How long this rank's waits may take from now on, those under way included."""
-        self._column(layout.EXTRA_NS)[self.rank] = to_ns(seconds) - to_ns(self.timeout)
+        self._column(layout.EXTRA_NS)[self.rank] = to_ns(seconds) - self._kernels_ns
 
     def find_dead(self) -> list[int]:
         """The ranks whose process ended with the context open. Waits for them then fail."""
@@ -176,7 +178,8 @@ class StatusPage:
             )
         # Ranks may have died since, because of this very fault. Only blame one that was awaited.
         lost = [peer] if peer in dead and not self._has_refused(peer, signature) else []
-        if fault == Fault.TIMEOUT and self._column(layout.EXTRA_NS)[rank] < 0:
+        patience = self._kernels_ns + self._column(layout.EXTRA_NS)[rank]
+        if fault == Fault.TIMEOUT and patience < to_ns(self.timeout):
             lost = lost or dead  # The wait was cut short on their account.
         if lost and fault in (Fault.ABSENT, Fault.TIMEOUT):
             return PeerTimeoutError, f"rank {lost[0]} died, and rank {rank} waited in {call}"

@@ -6,9 +6,11 @@ as eager calls. It never touches the device. Without it, every wait still ends a
 
 import atexit
 import logging
+import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +23,9 @@ COMPILE_ALLOWANCE = 600.0
 
 _PERIOD = 0.25
 _LOG_AFTER = 1.0  # Seconds that the program has to come upon a fault by itself.
+_OTHER_COMPILERS = re.compile(
+    r"/(triton/(compiler/compiler|runtime/autotuner)|flashinfer/jit/core|utils/cpp_extension)\.py"
+)
 
 _logger = logging.getLogger("symfuse")
 _compilations: list[None] = []
@@ -38,7 +43,11 @@ def compiling() -> Iterator[None]:
 
 
 def is_compiling() -> bool:
-    return bool(_compilations) or torch_private.is_dynamo_busy()
+    if _compilations or torch_private.is_dynamo_busy():
+        return True
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(main)}
+    return any(map(_OTHER_COMPILERS.search, files))
 
 
 def open_contexts() -> int:

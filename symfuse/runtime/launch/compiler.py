@@ -6,6 +6,7 @@ import struct
 import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,28 @@ from symfuse.runtime.faults.watchdog import compiling
 from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.cache_key import hidden_inputs
 from symfuse.runtime.launch.parameters import TRITON_TYPES, Address, Pointer, Tma, like
+from symfuse.runtime.threads import Helper
 
 THREADS = 256
 """Threads per program, unless a launch says otherwise."""
 
 _READS_CACHE = re.compile(r"FileCacheManager\.|CompiledKernel\.__init__")
 
+_cache_folder: str | None = None
+
 
 class _Source(ASTSource):  # type: ignore[misc]
     def hash(self) -> str:
         arguments = *self.signature.values(), *self.constants.values()
         return f"{super().hash()}-{hidden_inputs(self.fn, arguments)}"
+
+
+@cache
+def start_hashing_triton() -> Helper:
+    """Triton's cache key has a hash of Triton itself, which takes most of a second."""
+    thread = Helper(target=triton_key, name="symfuse-hash", daemon=True)
+    thread.start()
+    return thread
 
 
 def build(
@@ -74,8 +86,8 @@ def build(
         # Left to itself, ptxas spills to make room for more programs than a grid ever has.
         options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.pdl}
     with compiling():
-        triton_key()  # The first takes most of a second, which ranks must not spend in turn.
-        with _compile_lock(f"{source.hash()}{options}"), naming_the_cache():
+        start_hashing_triton().join()  # Not under the lock, where ranks would do it in turn.
+        with using_the_cache(), _compile_lock(f"{source.hash()}{options}"):
             target = GPUTarget(arch.backend, chip, arch.warp_size)
             return _checked(triton.compile(source, target, options))
 
@@ -94,17 +106,28 @@ def _checked(compiled: CompiledKernel) -> CompiledKernel:
     return compiled
 
 
+def keep_cache_folder() -> None:
+    """Stay with Triton's present one. Inductor moves it to another for each rank and each model."""
+    global _cache_folder
+    _cache_folder = _cache_folder or triton.knobs.cache.dir
+
+
 @contextmanager
-def naming_the_cache() -> Iterator[None]:
+def using_the_cache() -> Iterator[None]:
     """For a block that uses Triton's cache, whose faults surface as errors of many kinds."""
+    folder = _cache_folder or triton.knobs.cache.dir
     try:
-        yield
+        with ExitStack() as moved:
+            if folder != triton.knobs.cache.dir:
+                moved.enter_context(triton.knobs.cache.scope())
+                triton.knobs.cache.dir = folder
+            yield
     except Exception as error:
         steps = (frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__))
         if not (isinstance(error, OSError | ImportError) or any(map(_READS_CACHE.match, steps))):
             raise
         raise SymfuseError(
-            f"cannot use Triton's cache in {triton.knobs.cache.dir} "
+            f"cannot use Triton's cache in {folder} "
             f"({type(error).__name__}: {error}): delete that folder if it is damaged, "
             "or set TRITON_CACHE_DIR to a writable one"
         ) from error

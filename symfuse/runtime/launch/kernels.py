@@ -10,7 +10,7 @@ from triton.compiler import CompiledKernel
 
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.launch import cuda_launch
-from symfuse.runtime.launch.compiler import build, naming_the_cache
+from symfuse.runtime.launch.compiler import build, using_the_cache
 from symfuse.runtime.launch.interpreter import interpret
 from symfuse.runtime.launch.parameters import (
     TRITON_TYPES,
@@ -50,7 +50,7 @@ def bind(
         return Bound(_in_interpreter(kernel, programs, args, constants, words), words, places)
     if (compiled := _compiled.get(key)) is None:
         compiled = _compiled[key] = build(kernel, args, constants, arch, threads)
-    with naming_the_cache():  # Triton keeps its own loader and launchers there.
+    with using_the_cache():  # Triton keeps its own loader and launchers there.
         if arch.backend == "cuda" and cuda_launch.serves(compiled):
             return Bound(cuda_launch.bind(compiled, device.index, programs, words), words, places)
         return Bound(_through_triton(compiled, programs, args, constants, words), words, places)

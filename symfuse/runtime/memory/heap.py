@@ -2,12 +2,13 @@
 
 import bisect
 import math
+from typing import NamedTuple
 
 import torch
 
 from symfuse.runtime.errors import HeapExhaustedError
 from symfuse.runtime.memory.provider import Region
-from symfuse.runtime.sizes import format_size, round_up
+from symfuse.runtime.sizes import format_size, parse_size, round_up
 
 ALIGNMENT = 512
 MAX_WORKSPACE = 64 << 20
@@ -23,16 +24,31 @@ def heap_size_for(tensor_bytes: int) -> int:
     return round_up(tensor_bytes + min(tensor_bytes // 3 + 1, MAX_WORKSPACE), 1 << 20)
 
 
+class HeapSize(NamedTuple):
+    total: int
+    workspace: int
+
+    @staticmethod
+    def of(size: "int | str | HeapSize") -> "HeapSize":
+        if isinstance(size, HeapSize):
+            return size
+        return HeapSize(total := parse_size(size), workspace_size(total))
+
+
+WORKSPACE_ONLY = HeapSize(MAX_WORKSPACE, MAX_WORKSPACE)
+"""For a context that serves ordinary tensors alone."""
+
+
 class Heap:
-    def __init__(self, region: Region, size: int) -> None:
+    def __init__(self, region: Region, size: int | HeapSize) -> None:
         self._region = region
-        self._size = size
-        self.addresses = range(region.address, region.address + size)
+        self._size, workspace = HeapSize.of(size)
+        self.addresses = range(region.address, region.address + self._size)
         self._blocks: dict[int, torch.UntypedStorage] = {}  # by offset
-        self._gaps = [(workspace_size(size), math.inf)]
+        self._gaps = [(workspace, math.inf)]
         """Ascending `(start, stop)` of the free ranges. The last runs past the heap's end."""
         with torch.inference_mode(False):  # Calls outside that mode write to it too.
-            self.workspace = region.view(0, workspace_size(size))
+            self.workspace = region.view(0, workspace)
 
     def offset_of(self, tensor: torch.Tensor) -> int | None:
         """Where `tensor` starts in the heap, or None if it lies elsewhere."""
@@ -46,11 +62,11 @@ class Heap:
         start, stop = self._gaps[index]
         if start + needed > self._size:
             taken = sum(block.nbytes() for block in self._blocks.values())
-            enough = heap_size_for(start + needed - workspace_size(self._size))
+            enough = heap_size_for(start + needed - self.workspace.nbytes)
             raise HeapExhaustedError(
                 f"no room for {format_size(nbytes)} in the {format_size(self._size)} heap, where "
                 f"tensors take {format_size(taken)} and the workspace "
-                f"{format_size(workspace_size(self._size))}: free some, "
+                f"{format_size(self.workspace.nbytes)}: free some, "
                 f"or use heap_size='{enough >> 20}MiB'"
             )
         block = self._region.view(start, nbytes)

@@ -16,12 +16,13 @@ from symfuse.runtime.errors import MismatchError, SymfuseError
 from symfuse.runtime.faults.presence import Presence
 from symfuse.runtime.faults.status import RECORDS_BYTES, StatusPage, status_bytes, to_ns
 from symfuse.runtime.faults.watchdog import open_contexts, watching
+from symfuse.runtime.launch.compiler import start_hashing_triton
 from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.memory import provider_for
 from symfuse.runtime.memory.cpu import HostRegion, address_of, map_host_region
-from symfuse.runtime.memory.heap import Heap, workspace_size
+from symfuse.runtime.memory.heap import Heap, HeapSize
 from symfuse.runtime.memory.provider import Provider, Region
-from symfuse.runtime.sizes import format_size, parse_size
+from symfuse.runtime.sizes import format_size
 from symfuse.runtime.startup import topology, tuning
 from symfuse.runtime.startup.communicator import Communicator
 from symfuse.runtime.startup.rendezvous import Rendezvous
@@ -34,7 +35,7 @@ _MIN_SLOT = 1 << 10
 
 
 class Settings(NamedTuple):
-    heap_size: int | str
+    heap_size: int | str | HeapSize
     device: DeviceLike
     timeout: float
     programs: int | None
@@ -74,10 +75,12 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
     rank, world_size = meeting.rank, meeting.world_size
 
     with meeting.step("introduce") as introductions:
-        size = parse_size(heap_size)
+        size, workspace = sizes = HeapSize.of(heap_size)
         _check_request(size, programs)
         device = resolve_device(device_like)
         arch = arch_of(device)
+        if device.type != "cpu":
+            start_hashing_triton()
         provider = provider_for(device, arch)
         if size > provider.capacity:
             raise ValueError(
@@ -87,6 +90,7 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
         introductions.offer = {
             "version": __version__,
             "heap_size": size,
+            "workspace": workspace,
             "architecture": arch.name,
             "programs": programs,
             "node": topology.node_identity(),
@@ -115,7 +119,7 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
         return Span(
             nodes, size, programs, ranks_per_gpu, hardware, device, nccl, loopback, isolated
         )
-    buffers = workspace_size(size) // (2 * world_size)
+    buffers = workspace // (2 * world_size)
     programs = min(programs, buffers // _MIN_SLOT)
 
     with meeting.step("greet"):
@@ -162,7 +166,7 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
             device=device,
             timeout_ns=to_ns(timeout),
             provider=provider,
-            heap=Heap(heap, size),
+            heap=Heap(heap, sizes),
             signal_region=signals,
             status=status,
             heaps=heaps,
@@ -200,7 +204,7 @@ def _check_request(heap_size: int, programs: int | None) -> None:
 def _check_agreement(peers: list[dict[str, Any]]) -> None:
     first = peers[0]
     for rank, peer in enumerate(peers):
-        for field in ("version", "heap_size", "architecture", "programs"):
+        for field in ("version", "heap_size", "workspace", "architecture", "programs"):
             if peer[field] != first[field]:
                 raise MismatchError(
                     f"ranks disagree on {field}: rank 0 has {first[field]}, "
