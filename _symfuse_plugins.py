@@ -11,11 +11,33 @@ def _is_on(variable: str) -> bool:
 
 
 def vllm() -> str | None:
-    return "symfuse.integrations.vllm.platform.Platform" if _is_on("SYMFUSE_VLLM") else None
+    if not _is_on("SYMFUSE_VLLM"):
+        return None
+    try:
+        from symfuse.integrations.vllm import platform
+    except Exception as error:
+        from vllm.version import __version__
+
+        # vLLM would only log an ordinary exception, and go on without symfuse.
+        raise SystemExit(
+            f"SYMFUSE_VLLM is set, but symfuse cannot load into vLLM {__version__}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return f"{platform.__name__}.Platform"
 
 
 def sglang() -> None:
-    if _is_on("SYMFUSE_SGLANG"):
+    if not _is_on("SYMFUSE_SGLANG"):
+        return
+    try:
         from symfuse.integrations.sglang import register
 
         register()
+    except Exception as error:
+        from sglang.version import __version__
+
+        # SGLang would only log an ordinary exception, and go on without symfuse.
+        raise SystemExit(
+            f"SYMFUSE_SGLANG is set, but symfuse cannot load into SGLang {__version__}: "
+            f"{type(error).__name__}: {error}"
+        ) from error

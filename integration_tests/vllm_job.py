@@ -1,8 +1,10 @@
 """One of two ranks of vLLM's distributed layer and compiler, with the plugin on."""
 
+import importlib.util
 import os
 import pickle
 import sys
+from unittest import mock
 
 import torch
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
@@ -97,6 +99,69 @@ def check_layers(config, ctx):
             torch.testing.assert_close(actual.float(), wanted.float(), **step)
 
 
+def check_entry_points(config, ctx):
+    """The functions that models call by hand, against vLLM's own unfused ones."""
+    from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as gemma
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+    from vllm.models.common.ops import fused_allreduce_rms_norm as plain
+
+    from symfuse.integrations.vllm.entry_points import serving_entry_points
+
+    unfused = plain.fused_allreduce_rms_norm, gemma.fused_allreduce_gemma_rms_norm
+    # As with FlashInfer installed, which must not be reached.
+    gemma.flashinfer_trtllm_fused_allreduce_norm = mock.Mock(side_effect=AssertionError)
+    with serving_entry_points(config):
+        fused = plain.fused_allreduce_rms_norm, gemma.fused_allreduce_gemma_rms_norm
+    x, residual = random((3, HIDDEN), torch.float32, RANK), random((3, HIDDEN), torch.float32, 2)
+    total, before = parallel_state.get_tp_group().all_reduce(x), calls(ctx)
+    for kind, ours, theirs in zip((RMSNorm, GemmaRMSNorm), fused, unfused, strict=True):
+        norm = kind(HIDDEN)
+        norm.weight.data = random((HIDDEN,), torch.float32, 3)
+        expected = norm.forward_native(total, residual.clone())
+        torch.testing.assert_close(ours(x, residual, norm), expected)
+        # vLLM's own now takes its FlashInfer branch, as Kimi's layers do, and that is ours too.
+        if kind is GemmaRMSNorm:
+            torch.testing.assert_close(theirs(x.clone(), residual, norm), expected)
+        else:
+            torch.testing.assert_close(ours(x, None, norm), (norm.forward_native(total), total))
+    assert calls(ctx) == before | {"all_reduce_rmsnorm": before["all_reduce_rmsnorm"] + 4}
+    if importlib.util.find_spec("vllm.models.qwen3_5"):
+        check_quantising_entry_point(x, residual, norm, expected)
+
+
+def check_quantising_entry_point(x, residual, norm, expected):
+    from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+    from symfuse.integrations.vllm.by_hand import fused_allreduce_gemma_rms_norm_quant as fused
+
+    scale = torch.tensor([0.25])
+    for key, shape in [
+        (keys.kFp8StaticTensorSym, (1,)),
+        (keys.kFp8DynamicTokenSym, (3, 1)),
+        (keys.kInt8DynamicTokenSym, (3, 1)),
+        (keys.kFp8Dynamic128Sym, (3, 2)),
+    ]:
+        q, *rest = fused(x, residual, norm.weight, norm.variance_epsilon, scale, key)
+        torch.testing.assert_close(tuple(rest), expected)
+        assert (q.quant_key, q.data.dtype, q.scale.shape) == (key, key.dtype, shape)
+        steps = q.scale.repeat_interleave(HIDDEN // shape[-1], -1)
+        torch.testing.assert_close(q.data.float() * steps, rest[0], rtol=2**-4, atol=steps.max())
+    assert q.scale.stride(0) == 1  # As its block-fp8 GEMM reads them.
+    q, *_ = fused(x, residual, norm.weight, norm.variance_epsilon, scale, keys.kNvfp4Dynamic)
+    assert (q.data.shape, q.scale.shape) == ((3, HIDDEN // 2), (128, HIDDEN // 16))
+    assert fused(x, residual, norm.weight, 1e-6, None, keys.kFp8DynamicTensorSym) is None
+
+
+def check_moved_hook(config):
+    from vllm.models.common.ops import fused_allreduce_rms_norm as plain
+
+    from symfuse.integrations.vllm.entry_points import serving_entry_points
+
+    moved = plain.fused_allreduce_rms_norm = lambda x, norm, group: None
+    with serving_entry_points(config):
+        assert plain.fused_allreduce_rms_norm is moved
+
+
 def formats_in(graph):
     op = torch.ops.symfuse.all_reduce_rmsnorm.default
     place = [argument.name for argument in op._schema.arguments].index("quant")
@@ -114,7 +179,8 @@ def main():
     plain = VllmConfig()
     configure_logging(plain.logging_config)  # As a worker does.
     assert plain.compilation_config.pass_config.fuse_allreduce_rms is False
-    assert pickle.loads(pickle.dumps(plain)).compute_hash() == plain.compute_hash()
+    cache_key = getattr(VllmConfig, "compile_factors", None) or VllmConfig.compute_hash
+    assert cache_key(pickle.loads(pickle.dumps(plain))) == cache_key(plain)
     assert str(plain.compilation_config)
 
     config = VllmConfig(
@@ -143,6 +209,8 @@ def main():
         check_collectives(group, ctx)
         check_layers(config, ctx)
         assert set(FORMATS) == {None, "fp8_per_token", "fp8_static", "fp8_per_group"}, FORMATS
+        check_entry_points(config, ctx)
+        check_moved_hook(config)
         parallel_state.destroy_model_parallel()
         parallel_state.destroy_distributed_environment()
     assert "closed" in repr(ctx)

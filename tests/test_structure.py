@@ -76,7 +76,8 @@ def test_private_names_are_symfuses_own_or_go_through_one_module():
     def private(names):
         return {name for name in names if name[0] == "_" and not name.endswith("__")}
 
-    own = {"_replace", "_fields", "_asdict", "_getframe", "_exit"}  # Python's are documented.
+    # Python's are documented.
+    own = {"_replace", "_fields", "_asdict", "_getframe", "_current_frames", "_exit"}
     for node in (node for tree in TREES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             own.add(node.name)
@@ -91,7 +92,7 @@ def test_private_names_are_symfuses_own_or_go_through_one_module():
         foreign[module] = private(".".join(["torch", *paths]).split(".")) | private(used) - own
     assert foreign.pop("runtime.torch_private")
     assert foreign.pop("integrations.vllm.fusion") == {"_pass_context"}  # The servers' own.
-    assert foreign.pop("integrations.sglang") == {"_use_aiter"}
+    assert foreign.pop("integrations.sglang.fusion") == {"_use_aiter"}
     assert {name: found for name, found in foreign.items() if found} == {}
 
 

@@ -178,6 +178,24 @@ def test_a_rank_that_compiles_is_waited_for(new_context):
     call.check(call())
 
 
+def test_tritons_own_compiler_counts_as_compiling():
+    seen = []
+
+    def listener(**_):
+        seen.append(watchdog.is_compiling())
+
+    source = triton.compiler.ASTSource(_nothing, {})
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = listener
+        triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    assert seen == [True] and not watchdog.is_compiling()
+
+
+@triton.jit
+def _nothing():
+    pass
+
+
 @pytest.mark.ranks(2)
 def test_a_compilation_that_never_ends_is_not(new_context):
     with mock.patch.object(watchdog, "COMPILE_ALLOWANCE", 0.5):
@@ -272,6 +290,6 @@ def test_a_program_that_only_replays_learns_of_a_death(new_context):
         torch.cuda.synchronize()
         assert_poisoned(results)
         wait_until(lambda: records)
-    assert "rank 1 died, and rank 0 waited in call 2, all_reduce(" in records[0].getMessage()
     with pytest.raises(PeerTimeoutError, match="rank 1 died"):
-        call.ctx.close()
+        call.ctx.raise_if_failed()
+    assert "rank 1 died, and rank 0 waited in call 2, all_reduce(" in records[0].getMessage()

@@ -3,18 +3,21 @@
 from typing import Any
 
 from torch import Tensor
-from vllm.logger import init_logger
-from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from symfuse.api.collectives import all_gather, all_reduce, reduce_scatter
 from symfuse.api.context import by_name
-from symfuse.integrations.contexts import close_context
-from symfuse.integrations.serving import can_move, can_reduce, context_for_server
+from symfuse.integrations.serving.calls import can_move, can_reduce
+from symfuse.integrations.vllm import worker
 from symfuse.integrations.vllm.builtin import BuiltinPlatform
-from symfuse.integrations.vllm.fusion import PREFIX
+from symfuse.integrations.vllm.server import PREFIX, essential, require, server
 
-_logger = init_logger("vllm.symfuse")  # vLLM shows only the loggers under its own.
-_Builtin: Any = resolve_obj_by_qualname(BuiltinPlatform.get_device_communicator_cls())
+with essential("Platform.get_device_communicator_cls"):
+    from vllm.config import get_current_vllm_config_or_none
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+
+    _Builtin: Any = resolve_obj_by_qualname(BuiltinPlatform.get_device_communicator_cls())
+require(_Builtin, "all_reduce", "all_gather", "reduce_scatter", "destroy")
+worker.install()
 
 
 class Communicator(_Builtin):  # type: ignore[misc]
@@ -22,7 +25,9 @@ class Communicator(_Builtin):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.ctx = None
         if kwargs.get("tcp_store_group") is None:  # An elastic group's ranks come and go.
-            self.ctx = context_for_server(self.cpu_group, self.device, self.unique_name, _logger)
+            config = get_current_vllm_config_or_none()
+            tokens = config.scheduler_config.max_num_batched_tokens if config else 1
+            self.ctx = server.open(self.cpu_group, self.device, self.unique_name, tokens)
         if self.ctx:
             by_name[PREFIX + self.unique_name] = self.ctx
 
@@ -74,6 +79,6 @@ class Communicator(_Builtin):  # type: ignore[misc]
         try:
             if ctx:
                 by_name.pop(PREFIX + self.unique_name, None)
-                close_context(ctx)
+                server.close(ctx)
         finally:
             super().destroy()

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from vllm.compilation.passes import inductor_pass
 
@@ -12,15 +14,32 @@ from symfuse.integrations.inductor import FusionPass
 from symfuse.integrations.inductor.graphs import is_op, value
 from symfuse.integrations.inductor.patterns import Norm
 from symfuse.integrations.inductor.rewrite import Site, Sum
-from symfuse.integrations.serving import can_reduce
+from symfuse.integrations.serving.calls import can_reduce
+from symfuse.integrations.vllm.server import PREFIX, server
 from symfuse.runtime import torch_private
 
-PREFIX = "vllm "
-"""Before the name of one of vLLM's groups, it names that group's context."""
+_OPS = {
+    ("vllm", "all_reduce"): {"tensor", "group_name"},
+    ("vllm_ir", "rms_norm"): {"x", "weight", "epsilon"},
+    ("vllm_ir", "fused_add_rms_norm"): {"x", "x_residual", "weight", "epsilon"},
+}
+"""The ops that the pass looks for, and the arguments that it reads."""
+
+
+@cache
+def _is_usable(namespace: str, name: str) -> bool:
+    op = getattr(getattr(torch.ops, namespace), name, None)
+    has = {argument.name for argument in torch_private.schema(op.default).arguments} if op else ()
+    if missing := _OPS[namespace, name].difference(has):
+        problem = f"it has no argument {min(missing)}" if op else "there is no such op"
+        server.warn_of_moved(f"torch.ops.{namespace}.{name}", problem)
+    return not missing
 
 
 def _arguments(node: Any, namespace: str, name: str) -> dict[str, Any]:
-    """By their names, if `node` calls that op. The op itself may not be defined yet."""
+    """By their names, if `node` calls that op."""
+    if not _is_usable(namespace, name):
+        return {}
     is_overload = isinstance(node.target, torch_private.OpOverload)
     schema = torch_private.schema(node.target) if is_overload else None
     if schema is None or schema.name != f"{namespace}::{name}" or schema.overload_name:
@@ -42,9 +61,10 @@ class VllmFusionPass(FusionPass, inductor_pass.InductorPass):  # type: ignore[mi
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
-        users, context = self._users_pass, inductor_pass._pass_context  # None in some modes.
-        if users and (context is None or users.is_applicable_for_range(context.compile_range)):
-            users(graph)
+        if users := self._users_pass:
+            context = inductor_pass._pass_context  # None in some modes.
+            if context is None or users.is_applicable_for_range(context.compile_range):
+                users(graph)
 
     def uuid(self) -> str:
         served = sorted(name for name in by_name if name.startswith(PREFIX))

@@ -3,8 +3,11 @@
 from typing import Any
 
 from symfuse.integrations.vllm.builtin import BuiltinPlatform
+from symfuse.integrations.vllm.server import require, server
 
 _PASS_KEY = "post_grad_custom_post_pass"
+
+require(BuiltinPlatform, "get_device_communicator_cls")
 
 
 class Platform(BuiltinPlatform):  # type: ignore[misc]
@@ -18,15 +21,26 @@ class Platform(BuiltinPlatform):  # type: ignore[misc]
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
-        # Much of vLLM cannot be imported until it has found its platform.
-        from symfuse.integrations.vllm.fusion import VllmFusionPass
-
         super().apply_config_platform_defaults(vllm_config)
-        compilation = vllm_config.compilation_config
-        # vLLM's own fusion bypasses the communicator. It stays on if the user has asked for it.
-        if compilation.pass_config.fuse_allreduce_rms is None:
-            compilation.pass_config.fuse_allreduce_rms = False
-        # There it also becomes part of the key of vLLM's compile cache.
-        users_pass = compilation.inductor_compile_config.get(_PASS_KEY)
-        if not isinstance(users_pass, VllmFusionPass):
-            compilation.inductor_compile_config[_PASS_KEY] = VllmFusionPass(users_pass)
+        try:
+            _add_pass(vllm_config.compilation_config)
+        except (ImportError, AttributeError) as error:
+            server.warn_of_moved(_PASS_KEY, error)
+
+
+def _add_pass(compilation: Any) -> None:
+    # Much of vLLM cannot be imported until it has found its platform.
+    from symfuse.integrations.vllm.fusion import VllmFusionPass
+
+    # vLLM's own fusion bypasses the communicator. It stays on if the user has asked for it.
+    if compilation.pass_config.fuse_allreduce_rms is None:
+        compilation.pass_config.fuse_allreduce_rms = False
+    # There it also becomes part of the key of vLLM's compile cache.
+    users_pass = compilation.inductor_compile_config.get(_PASS_KEY)
+    if not isinstance(users_pass, VllmFusionPass):
+        compilation.inductor_compile_config[_PASS_KEY] = VllmFusionPass(users_pass)
+
+
+for _method in ("use_custom_op_collectives", "apply_config_platform_defaults"):
+    if not hasattr(BuiltinPlatform, _method):
+        server.warn_of_moved(f"Platform.{_method}", "the platform has no such method")

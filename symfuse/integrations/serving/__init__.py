@@ -1,0 +1,1 @@
+"""What the vLLM and SGLang plugins share."""

@@ -1,0 +1,105 @@
+"""A plugin's state in one worker process: its contexts, from start-up to the check of each step."""
+
+import logging
+import math
+import os
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from symfuse.api.context import Context
+from symfuse.integrations.contexts import can_share_memory, close_context, open_context
+from symfuse.integrations.serving.rehearsal import Rehearsal
+from symfuse.runtime.launch.compiler import keep_cache_folder
+from symfuse.runtime.memory.heap import WORKSPACE_ONLY
+from symfuse.runtime.version import __version__
+
+_START_UP_TIMEOUT = 600.0  # Seconds, as for NCCL. A peer may be loading weights or compiling.
+_STEP_TIMEOUT = 10.0
+
+# Groups that carry no collectives of a forward pass, and so are not worth a heap.
+_IDLE_GROUPS = ("world", "inner_dp_world", "pp", "self_pp", "eplb")
+
+
+class Server:
+    def __init__(self, engine: str, logger: logging.Logger) -> None:
+        """`engine` is a name and a version, such as "vLLM 0.36.0"."""
+        self.engine, self._logger = engine, logger
+        self._contexts: tuple[Context, ...] = ()
+        """Replaced as a whole, since another thread may be checking them."""
+        self._rehearsals: dict[Context, Rehearsal] = {}
+
+    def open(
+        self, group: dist.ProcessGroup, device: torch.device, name: str, max_rows: int
+    ) -> Context | None:
+        """The context of a group, such as "tp:0", or None on all its ranks. Collective.
+
+        It is made with the group, so that the engine counts the heap when it sizes its KV cache.
+        `max_rows` is the most tokens that a step may have.
+        """
+        if group.size() == 1 or name.split(":")[0] in _IDLE_GROUPS:
+            return None
+        _step_timeout()  # A bad one should not wait for the end of start-up.
+        keep_cache_folder()
+        shareable = can_share_memory(group, device.type, _START_UP_TIMEOUT)
+        ctx = open_context(group, device, _START_UP_TIMEOUT, WORKSPACE_ONLY) if shareable else None
+        if ctx:
+            self._contexts += (ctx,)
+            self._rehearsals[ctx] = Rehearsal(ctx, max_rows)
+        if group.rank() == 0 and ctx:
+            self._logger.info(
+                "symfuse %s serves group %s of %d ranks", __version__, name, ctx.world_size
+            )
+        elif group.rank() == 0:
+            self._logger.warning(
+                "symfuse does not serve group %s: it needs up to 16 ranks on one node, "
+                "with supported devices that can access each other",
+                name,
+            )
+        return ctx
+
+    def close(self, ctx: Context) -> None:
+        self._contexts = tuple(other for other in self._contexts if other is not ctx)
+        if rehearsal := self._rehearsals.pop(ctx, None):
+            rehearsal.stop()
+        close_context(ctx)
+
+    def ready(self) -> None:
+        """The engine has warmed up. From here on no kernel compiles, and a stall is a fault."""
+        rehearsals, self._rehearsals = self._rehearsals, {}
+        for rehearsal in rehearsals.values():
+            rehearsal.finish()
+        for ctx in rehearsals:
+            ctx._executor.comm.status.timeout = _step_timeout()
+        if rehearsals and all(ctx.rank == 0 for ctx in rehearsals):
+            sites = sum(rehearsal.fused_sites for rehearsal in rehearsals.values())
+            self._logger.info("symfuse fused %d all-reduces with their norms", sites)
+
+    def raise_if_failed(self) -> None:
+        """Call it when a step's results are on the host, and before anyone is given them."""
+        for ctx in self._contexts:
+            ctx.raise_if_failed()
+
+    def abandon(self, cause: BaseException) -> None:
+        """This rank has raised in a step. Its peers learn why, and stop waiting for it."""
+        for ctx in self._contexts:
+            ctx._executor.abandon(cause)
+
+    def log_fault(self, error: BaseException) -> None:
+        self._logger.error("symfuse: %s: %s", type(error).__name__, error)
+
+    def warn_of_moved(self, hook: str, problem: object) -> None:
+        """For a fusion hook. The all-reduces behind it still run, though unfused."""
+        self._logger.warning(
+            "symfuse %s cannot use the hook %s of %s, and fuses nothing there: %s",
+            *(__version__, hook, self.engine, problem),
+        )
+
+
+def _step_timeout() -> float:
+    text = os.environ.get("SYMFUSE_STEP_TIMEOUT")
+    with suppress(ValueError):
+        if 0 < (seconds := float(text or _STEP_TIMEOUT)) < math.inf:
+            return seconds
+    raise ValueError(f"SYMFUSE_STEP_TIMEOUT must be a positive number of seconds, got {text!r}")

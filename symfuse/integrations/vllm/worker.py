@@ -1,0 +1,107 @@
+"""Hooks on a worker's life: loading the model, the end of warm-up, and the check of each step.
+
+Every executor reaches its worker through a `WorkerWrapperBase`, whatever the worker's class.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from symfuse.integrations.serving.pipeline import Pipeline
+from symfuse.integrations.vllm.entry_points import serving_entry_points
+from symfuse.integrations.vllm.server import essential, require, server
+
+with essential("WorkerWrapperBase"):
+    from vllm.distributed import get_pp_group
+    from vllm.v1.outputs import AsyncModelRunnerOutput
+    from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
+
+Method = Callable[..., Any]
+
+
+class _CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
+    """A step's results, still on their way to the host."""
+
+    def __init__(self, output: Any, check: Callable[[], None]) -> None:
+        self._output, self._check = output, check
+
+    def get_output(self) -> Any:
+        try:
+            return self._output.get_output()
+        finally:
+            self._check()  # If both raise, this one has the cause.
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+
+class _Hooks:
+    """Each takes the method that it stands in for, and the wrapper."""
+
+    def __init__(self) -> None:
+        self._pipeline: Pipeline | None = None
+        self._check_earlier_stages: Callable[[], None] = lambda: None
+
+    def load_model(self, original: Method, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        with serving_entry_points(wrapper.vllm_config):
+            return original(*args, **kwargs)
+
+    def compile_or_warm_up_model(
+        self, original: Method, wrapper: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(*args, **kwargs)
+        server.ready()
+        stages, parallel = get_pp_group(), wrapper.vllm_config.parallel_config
+        if 1 < stages.world_size < parallel.world_size_across_dp and not self._pipeline:
+            self._pipeline = Pipeline(stages.cpu_group, stages.device, server.raise_if_failed)
+        return result
+
+    def execute_model(self, original: Method, wrapper: Any, scheduler_output: Any) -> Any:
+        output = self._run(original, scheduler_output)
+        if self._pipeline and scheduler_output.total_num_scheduled_tokens:
+            self._check_earlier_stages = self._pipeline.step()
+        return self._checked(output)
+
+    def sample_tokens(self, original: Method, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._checked(self._run(original, *args, **kwargs))
+
+    def _run(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            # vLLM hears from one rank of the last stage only, which would go on waiting.
+            server.abandon(error)
+            if self._pipeline and not self._pipeline.is_last:
+                server.log_fault(error)
+                raise SystemExit(1) from error
+            raise
+
+    def _checked(self, output: Any) -> Any:
+        check_earlier_stages = self._check_earlier_stages
+
+        def check() -> None:
+            check_earlier_stages()
+            server.raise_if_failed()
+
+        if isinstance(output, AsyncModelRunnerOutput):
+            return _CheckedOutput(output, check)
+        if output is not None:  # Or else `sample_tokens` has the results.
+            self._run(check)
+        return output
+
+
+def install() -> None:
+    hooks = _Hooks()
+    require(AsyncModelRunnerOutput, "get_output")
+    for name in ("load_model", "compile_or_warm_up_model", "execute_model", "sample_tokens"):
+        require(WorkerBase, name)
+        _hook(name, getattr(hooks, name))
+
+
+def _hook(name: str, hook: Method) -> None:
+    own = getattr(WorkerWrapperBase, name, None)  # It passes the others on to its worker.
+
+    def method(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        original = own.__get__(wrapper) if own else getattr(wrapper.worker, name)
+        return hook(original, wrapper, *args, **kwargs)
+
+    setattr(WorkerWrapperBase, name, method)
