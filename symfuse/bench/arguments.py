@@ -6,12 +6,22 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from symfuse.api.operations import algorithms_of
 from symfuse.api.weights import WEIGHT_FORMATS
+from symfuse.bench.engine.lineup import ENGINES, LIMIT, OWN
 from symfuse.bench.formats import FORMATS
-from symfuse.bench.options import DECODE_STEP, FLAWS, OPERATIONS, PEERS, SOAK, TABLES, TUNABLE
+from symfuse.bench.options import (
+    DECODE_STEP,
+    ENGINE,
+    FLAWS,
+    OPERATIONS,
+    PEERS,
+    SOAK,
+    TABLES,
+    TUNABLE,
+)
 from symfuse.runtime.sizes import parse_size
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -22,7 +32,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 FLOATS = ("bfloat16", "float16", "float32")
 _DTYPES = (*FLOATS, "float64", "int8", "uint8", "int32", "int64")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
-NAMES = ", ".join([*OPERATIONS, DECODE_STEP, SOAK])
+NAMES = ", ".join([*OPERATIONS, DECODE_STEP, ENGINE, SOAK])
+_PEERS = (*PEERS, OWN, LIMIT)
+
+
+def refuse(message: str) -> NoReturn:
+    raise argparse.ArgumentError(None, message)
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +60,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     algorithms = (*algorithms_of(*TABLES.values()), "all")
     add("--algorithm", choices=algorithms, help="force one, or time each of them too")
     add("--backend", action="store_true", help="call symfuse through torch.distributed")
-    add("--peers", type=_peers, metavar="A,B", help=f"none, or some of {', '.join(PEERS)}")
+    add("--peers", type=_peers, metavar="A,B", help=f"none, or some of {', '.join(_PEERS)}")
 
     add = parser.add_argument_group("method, with nccl-tests' flags").add_argument
     add("-n", "--iters", dest="calls", type=_at_least(1), help="calls a replay (default: by size)")
@@ -54,6 +69,18 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("-c", "--check", type=lambda text: _at_least(0)(text) > 0, help="0 skips the check")
     add("-o", "--op", dest="reduction", choices=("sum", "avg", "min", "max"), help="default: sum")
     add("--no-rotate", dest="rotate", action="store_false", help="let inputs stay in the L2")
+
+    add = parser.add_argument_group("engine").add_argument
+    add("--engine", choices=ENGINES, help="default: vllm")
+    add(
+        "--model",
+        dest="models",
+        action="append",
+        metavar="MODEL",
+        help="deep, shallow, or a folder with a config.json; may be repeated (default: both)",
+    )
+    add("--prefill", type=_at_least(1), metavar="TOKENS", help="default: 4096")
+    add("--rounds", type=_at_least(1), metavar="N", help="turns of each contender (default: 9)")
 
     add = parser.add_argument_group("soak").add_argument
     add("--calls", dest="total_calls", type=_at_least(1), metavar="N", help="default: ten million")
@@ -96,7 +123,8 @@ def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _operation(text: str) -> str:
-    for name, function in (OPERATIONS | {DECODE_STEP: "decode_step", SOAK: SOAK}).items():
+    others = {DECODE_STEP: "decode_step", ENGINE: ENGINE, SOAK: SOAK}
+    for name, function in (OPERATIONS | others).items():
         if text.replace("-", "_") in (name.replace("-", "_"), function):
             return name
     raise argparse.ArgumentTypeError(f"{text!r} is not one of {NAMES}")
@@ -105,8 +133,8 @@ def _operation(text: str) -> str:
 def _peers(text: str) -> list[str]:
     names = [] if text == "none" else text.split(",")
     for name in names:
-        if name not in PEERS:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
+        if name not in _PEERS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(_PEERS)}")
     return names
 
 

@@ -3,11 +3,23 @@
 import argparse
 import dataclasses
 import json
-from typing import Any, NoReturn
+from typing import Any
 
-from symfuse.bench import plot, table
-from symfuse.bench.arguments import FLOATS, NAMES, PRESETS
-from symfuse.bench.options import COLLECTIVES, DECODE_STEP, MATMULS, SOAK, TUNABLE, Options
+from symfuse.bench import plot, stored, table
+from symfuse.bench.arguments import FLOATS, NAMES, PRESETS, refuse
+from symfuse.bench.engine import display
+from symfuse.bench.engine.command import bench_engine
+from symfuse.bench.engine.report import EngineReport
+from symfuse.bench.options import (
+    COLLECTIVES,
+    DECODE_STEP,
+    ENGINE,
+    MATMULS,
+    PEERS,
+    SOAK,
+    TUNABLE,
+    Options,
+)
 from symfuse.bench.report import Report
 from symfuse.fused.moe.routing import MAX_EXPERTS, MAX_TOP_K
 from symfuse.fused.rows import MAX_HIDDEN
@@ -19,16 +31,28 @@ _SOAK_ONLY = {"total_calls", "seed", "flaw"}
 
 def bench(args: argparse.Namespace) -> int:
     if args.plot and (problem := plot.problem(args.plot)):
-        _refuse(problem)
+        refuse(problem)
     if bool(args.load) == bool(args.operations):
-        _refuse(f"name operations ({NAMES}), or else reports after --load")
-    return _show(args.load, args.plot) if args.load else _start(_options(args), args)
+        refuse(f"name operations ({NAMES}), or else reports after --load")
+    if args.load:
+        return _show(args.load, args.plot)
+    if ENGINE in args.operations:
+        return bench_engine(args)
+    if (
+        args.engine
+        or args.models
+        or args.prefill
+        or args.rounds
+        or {*(args.peers or ())} - {*PEERS}
+    ):
+        refuse("--engine, --model, --prefill, --rounds and the peers own and limit are for engine")
+    return _start(_options(args), args)
 
 
 def tune(args: argparse.Namespace) -> int:
     for operation in args.operations:
         if operation not in TUNABLE:
-            _refuse(f"{operation} has no algorithms to choose from")
+            refuse(f"{operation} has no algorithms to choose from")
     defaults = {"operations": list(TUNABLE), "factor": 2}
     return _start(_options(args, **defaults, tuning=True, peers=[]), args)
 
@@ -44,29 +68,29 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
 
     _check_soak(options)
     if options.min_bytes and options.max_bytes and options.min_bytes > options.max_bytes:
-        _refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
+        refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
     if (inner := options.intermediate or 0) > MAX_HIDDEN:
-        _refuse(f"--intermediate is at most {MAX_HIDDEN}, not {inner}")
+        refuse(f"--intermediate is at most {MAX_HIDDEN}, not {inner}")
     if options.top_k > MAX_TOP_K or (options.experts or 0) > MAX_EXPERTS:
-        _refuse(f"--top-k is at most {MAX_TOP_K}, and --experts at most {MAX_EXPERTS}")
+        refuse(f"--top-k is at most {MAX_TOP_K}, and --experts at most {MAX_EXPERTS}")
     if options.algorithm and (options.backend or DECODE_STEP in options.operations):
-        _refuse("the backend chooses its own algorithms: leave out --algorithm")
+        refuse("the backend chooses its own algorithms: leave out --algorithm")
     for operation in ("moe", *MATMULS):
         if options.weights and operation in options.operations:
-            _refuse(f"{operation} is compared with plain weights: --weights is for shared-expert")
+            refuse(f"{operation} is compared with plain weights: --weights is for shared-expert")
     if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
-        _refuse("mxfp4 weights need even hidden and intermediate sizes")
+        refuse("mxfp4 weights need even hidden and intermediate sizes")
     for operation in options.operations:
         if operation in COLLECTIVES or operation == "barrier":
             continue
         if options.dtype not in FLOATS:
-            _refuse(f"{operation} takes {', '.join(FLOATS)}, not {options.dtype}")
+            refuse(f"{operation} takes {', '.join(FLOATS)}, not {options.dtype}")
         if options.hidden > MAX_HIDDEN:
-            _refuse(f"{operation} takes a hidden size up to {MAX_HIDDEN}, not {options.hidden}")
+            refuse(f"{operation} takes a hidden size up to {MAX_HIDDEN}, not {options.hidden}")
         if options.quant == "none" and "quant" in operation:
-            _refuse(f"{operation} needs a format: --quant none is for the norms")
+            refuse(f"{operation} needs a format: --quant none is for the norms")
         if options.quant in ("mxfp4", "nvfp4") and options.hidden % 2:
-            _refuse(f"{options.quant} needs an even hidden size, not {options.hidden}")
+            refuse(f"{options.quant} needs an even hidden size, not {options.hidden}")
     return options
 
 
@@ -75,39 +99,38 @@ def _check_soak(options: Options) -> None:
     changed = {name for name, value in dataclasses.asdict(options).items() if value != usual[name]}
     if SOAK not in options.operations:
         if changed & _SOAK_ONLY:
-            _refuse("--calls, --seed and --break are for soak")
+            refuse("--calls, --seed and --break are for soak")
     elif changed - _SOAK_ONLY - {"device", "timeout"}:
-        _refuse(
+        refuse(
             "soak runs alone, and takes only --calls, --seed, --break, --ranks, --mps, --device "
             "and --timeout"
         )
     if options.seed >= 1 << 64:
-        _refuse(f"--seed must be below 2**64, not {options.seed}")
+        refuse(f"--seed must be below 2**64, not {options.seed}")
 
 
 def _start(options: Options, args: argparse.Namespace) -> int:
     if args.ranks is None:
         if args.mps:
-            _refuse("--mps needs --ranks")
+            refuse("--mps needs --ranks")
         from symfuse.bench.rank import main  # only a rank needs the kernels and the peers
 
         return main(options)
     if launched():
-        _refuse("--ranks starts a launcher, but this process already runs under one")
+        refuse("--ranks starts a launcher, but this process already runs under one")
     argv = ["-m", "symfuse.bench.rank", json.dumps(dataclasses.asdict(options))]
     return run(argv, args.ranks, mps=args.mps)
 
 
 def _show(paths: list[str], plot_path: str | None) -> int:
     try:
-        reports = [Report.load(path) for path in paths]
+        reports: list[Any] = [stored.load(path, Report, EngineReport) for path in paths]
     except (ValueError, OSError) as error:
-        _refuse(str(error))
-    print("\n\n".join(map(table.render, reports)))
+        refuse(str(error))
+    if len(kinds := {*map(type, reports)}) > 1:
+        refuse("reports of engine and of other operations cannot be shown together")
+    render, draw = (table.render, plot.draw) if Report in kinds else (display.render, display.draw)
+    print("\n\n".join(map(render, reports)))
     if plot_path:
-        plot.draw(reports, plot_path)
+        draw(reports, plot_path)
     return 0
-
-
-def _refuse(message: str) -> NoReturn:
-    raise argparse.ArgumentError(None, message)

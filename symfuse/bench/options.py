@@ -29,6 +29,7 @@ TABLES = TUNABLE | MATMULS | {"all-reduce-quant": "all_reduce_quant"}
 """Those with algorithms, and their names in the table of operations."""
 DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed
 SOAK = "soak"  # checks, and times nothing
+ENGINE = "engine"  # a whole server, with options of its own
 FLAWS = ("no-entry-barrier", "no-exit-barrier")
 
 # In the order they run: those most likely to hang come last.

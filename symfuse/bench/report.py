@@ -1,15 +1,9 @@
 """The result of a run, and its JSON form. docs/benchmarks.md describes each field."""
 
-import json
-import os
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-FORMAT = "symfuse-bench"
-VERSION = 1
-
-_T = TypeVar("_T")
+from symfuse.bench.stored import Stored, build
 
 
 @dataclass(kw_only=True)
@@ -49,7 +43,9 @@ class Point:
 
 
 @dataclass(kw_only=True)
-class Report:
+class Report(Stored):
+    FORMAT = "symfuse-bench"
+
     hardware: str
     world_size: int
     ranks_per_gpu: int
@@ -72,36 +68,9 @@ class Report:
             groups.setdefault(point.operation, []).append(point)
         return groups
 
-    def save(self, path: str | Path) -> None:
-        """Replace the file in one step, so that a killed run leaves a whole one."""
-        text = json.dumps(
-            {"format": FORMAT, "version": VERSION} | vars(self), default=vars, indent=1
-        )
-        target = Path(path)
-        if target.is_symlink() or (target.exists() and not target.is_file()):  # as /dev/stdout
-            target.write_text(text + "\n")
-            return
-        partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-        partial.write_text(text + "\n")
-        partial.replace(target)
-
     @classmethod
-    def load(cls, path: str | Path) -> Self:
-        try:
-            data = json.loads(Path(path).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not JSON: {error}") from None
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a report of `symfuse bench`")
-        if data.get("version") != VERSION:
-            raise ValueError(
-                f"{path} has format version {data.get('version')!r}, "
-                f"and this symfuse reads version {VERSION}"
-            )
-        try:
-            return _build(cls, data | {"points": [_point(point) for point in data["points"]]})
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is damaged: {error!r}") from None
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return build(cls, data | {"points": [_point(point) for point in data["points"]]})
 
 
 def is_ours(contender: str) -> bool:
@@ -114,10 +83,5 @@ def contenders(points: list[Point]) -> list[str]:
 
 
 def _point(data: dict[str, Any]) -> Point:
-    results = {name: _build(Result, result) for name, result in data["results"].items()}
-    return _build(Point, data | {"results": results})
-
-
-def _build(kind: type[_T], data: dict[str, Any]) -> _T:
-    """Unknown fields are ignored: adding one needs no new version."""
-    return kind(**{field.name: data[field.name] for field in fields(kind)})  # type: ignore[arg-type]
+    results = {name: build(Result, result) for name, result in data["results"].items()}
+    return build(Point, data | {"results": results})

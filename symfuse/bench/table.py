@@ -7,11 +7,11 @@ from symfuse.bench.report import Point, Report, Result, contenders, is_ours
 
 
 def render(report: Report) -> str:
-    lines = _comments(_preamble(report))
+    lines = comments(_preamble(report))
     for operation, points in report.by_operation().items():
-        lines += ["", *_comments([title(points[0])])]
+        lines += ["", *comments([title(points[0])])]
         lines += _measurements(points, operation in COLLECTIVES)
-        lines += _comments([*_comparison(points), *_skips(points)])
+        lines += comments([*_comparison(points), *_skips(points)])
     return "\n".join(lines)
 
 
@@ -61,8 +61,8 @@ def _measurements(points: list[Point], plain: bool) -> list[str]:
                 what = [point.count, point.dtype, point.reduction or "none"]
                 first = [point.size, *(what if plain else [point.rows or "-"])]
                 rows.append([*map(str, first), *_figures(point, result), name, result.setting])
-    lines = _align(rows, text_columns=2)
-    return _comments(lines[:2]) + [f"  {line}" for line in lines[2:]]
+    lines = align(rows, text_columns=2)
+    return comments(lines[:2]) + [f"  {line}" for line in lines[2:]]
 
 
 def _figures(point: Point, result: Result) -> list[str]:
@@ -86,7 +86,7 @@ def _comparison(points: list[Point]) -> list[str]:
                 cells = [_label(point), short_size(point.link_bytes), f"{point.floor_us:.2f}"]
                 times = [_time(point.results.get(peer), result) for peer in peers]
                 rows.append([*cells, _time(result), *times])
-        lines += ["", *_align(rows)]
+        lines += ["", *align(rows)]
     caption = "Times in us. In brackets, how many times faster symfuse is."
     return [*lines, caption] if lines and peers else lines
 
@@ -123,7 +123,7 @@ def _label(point: Point) -> str:
     return str(point.rows) if point.rows else short_size(point.size)
 
 
-def _align(rows: Sequence[Sequence[str]], text_columns: int = 0) -> list[str]:
+def align(rows: Sequence[Sequence[str]], text_columns: int = 0) -> list[str]:
     """Pad to columns: numbers to the right, and the last `text_columns` to the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = ">" * (len(widths) - text_columns) + "<" * text_columns
@@ -131,5 +131,5 @@ def _align(rows: Sequence[Sequence[str]], text_columns: int = 0) -> list[str]:
     return [layout.format(*row).rstrip() for row in rows]
 
 
-def _comments(lines: Sequence[str]) -> list[str]:
+def comments(lines: Sequence[str]) -> list[str]:
     return [f"# {line}".rstrip() for line in lines]

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from symfuse.launchers.mps import private_mps
 
@@ -40,9 +41,9 @@ def run(
     front = _torchrun(ranks) if launcher == "torchrun" else _mpirun(ranks)
     command = [*front, sys.executable, "-u", *argv_of_python]
     if not mps:
-        return _call(command, _environment(ranks))
+        return _call(command, environment_for(ranks))
     with private_mps() as additions:
-        return _call(command, _environment(ranks) | additions)
+        return _call(command, environment_for(ranks) | additions)
 
 
 def _torchrun(ranks: int) -> list[str]:
@@ -72,7 +73,7 @@ def _mpirun(ranks: int) -> list[str]:
     return command
 
 
-def _environment(ranks: int) -> dict[str, str]:
+def environment_for(ranks: int) -> dict[str, str]:
     environment = _ON_ONE_HOST | dict(os.environ)
     # Cluster schedulers preset these, and they would outrank mpirun's variables.
     for variable in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
@@ -85,6 +86,18 @@ def _environment(ranks: int) -> dict[str, str]:
     return environment
 
 
+def start_tied(
+    command: list[str], environment: dict[str, str], **streams: Any
+) -> "subprocess.Popen[bytes]":
+    """A process that ends with this thread."""
+    # SIGKILL cannot be forwarded, so the kernel is to stop it when we are gone.
+    end_with_us = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
+    # In our session it would get Ctrl-C twice, and the second one cuts its clean-up short.
+    return subprocess.Popen(
+        command, env=environment, start_new_session=True, preexec_fn=end_with_us, **streams
+    )
+
+
 def _call(command: list[str], environment: dict[str, str]) -> int:
     received = 0
 
@@ -93,14 +106,8 @@ def _call(command: list[str], environment: dict[str, str]) -> int:
         received = number
         process.send_signal(number)
 
-    # SIGKILL cannot be forwarded, so the kernel is to stop the launcher when we are gone.
-    end_with_us = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     with contextlib.ExitStack() as cleanup:
-        # In our session it would get Ctrl-C twice, and the second one cuts its clean-up short.
-        process = subprocess.Popen(
-            command, env=environment, start_new_session=True, preexec_fn=end_with_us
-        )
-        cleanup.enter_context(process)
+        process = cleanup.enter_context(start_tied(command, environment))
         cleanup.callback(process.terminate)  # does nothing once it has ended
         if threading.current_thread() is threading.main_thread():
             for number in _FORWARDED:

@@ -1,0 +1,1 @@
+"""`symfuse bench engine`: a whole serving engine, timed through its HTTP interface."""

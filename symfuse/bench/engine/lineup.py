@@ -1,0 +1,63 @@
+"""How each engine is started as each contender."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from symfuse.bench.engine.models import Model
+
+OURS, NCCL, OWN, LIMIT = CONTENDERS = "symfuse", "nccl", "own", "limit"
+"""`OWN` is the engine at its defaults, and `LIMIT` the engine with its collectives removed."""
+
+
+class Load(NamedTuple):
+    """The most that the benchmark asks of an engine."""
+
+    model: Model
+    ranks: int
+    batches: list[int]
+    length: int
+    """Of one sequence."""
+    cached_tokens: int
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    variables: dict[str, str]
+
+
+VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+VLLM_OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+VLLM_ON_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+
+
+def _vllm(contender: str, load: Load) -> Launch:
+    compilation: dict[str, object] = {"cudagraph_capture_sizes": sorted({1, *load.batches})}
+    options = {
+        "served-model-name": "model",
+        "load-format": "dummy",
+        "tensor-parallel-size": load.ranks,
+        "max-model-len": load.length,
+        "max-num-seqs": max(load.batches),
+        "max-num-batched-tokens": max(load.length, *load.batches),
+        # All contenders are up at once, so none may take the memory that is free.
+        "kv-cache-memory-bytes": load.cached_tokens * load.model.kv_bytes(load.ranks),
+        "gpu-memory-utilization": 0.01,
+    }
+    flags = ["--skip-tokenizer-init", "--no-enable-prefix-caching", "--disable-log-stats"]
+    variables = VLLM_OFFLINE | {"SYMFUSE_VLLM": str(int(contender == OURS))}
+    if contender in (NCCL, LIMIT):
+        flags.append("--disable-custom-all-reduce")
+        variables |= VLLM_ON_NCCL
+        compilation["pass_config"] = {"fuse_allreduce_rms": False}
+    if contender == LIMIT:
+        options["worker-extension-cls"] = f"{__package__}.vllm_limit.WithoutCollectives"
+        options["additional-config"] = json.dumps({"collectives": False})  # For its cache's key.
+    options["compilation-config"] = json.dumps(compilation)
+    flags += [f"--{name}={value}" for name, value in options.items()]
+    return Launch([*VLLM_SERVE, str(load.model.folder), *flags], variables)
+
+
+ENGINES: dict[str, Callable[[str, Load], Launch]] = {"vllm": _vllm}
+"""By the name of the package."""

@@ -1,0 +1,122 @@
+"""The engine benchmark's flags, turns, table and file. `engine_tests` runs it on real engines."""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from symfuse import cli
+from symfuse.bench.engine import lineup, run
+from symfuse.bench.engine.process import Engine, EngineError
+from symfuse.bench.engine.report import EngineReport
+
+SAVED = Path(__file__).with_name("test_engine_v1.json")
+
+SERVER = """
+import json, sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with open(sys.argv[2], "a") as turns:
+            print(sys.argv[1], file=turns)
+        self.do_GET()
+        usage = {"completion_tokens": len(asked["prompt"]) * asked["max_tokens"]}
+        self.wfile.write(json.dumps({"usage": usage}).encode())
+
+print("symfuse serves group tp:0", flush=True)
+HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
+"""
+
+
+def bench(capsys, *arguments):
+    try:
+        status = cli.main(["bench", *map(str, arguments)])
+    except SystemExit as error:
+        status = error.code
+    return status, "".join(capsys.readouterr())
+
+
+def test_contenders_take_turns(capsys, tmp_path, monkeypatch):
+    def launch(contender, load):
+        return lineup.Launch([sys.executable, "-c", SERVER, contender, tmp_path / "turns"], {})
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(lineup.ENGINES, "pytest", launch)  # Any package that is installed.
+    flags = "--engine=pytest --ranks=2 --model=shallow --rows=3 --rounds=2 --peers=nccl"
+    status, output = bench(capsys, "engine", *flags.split(), "--json", tmp_path / "report.json")
+    assert status == 0 and "shallow, 4 layers" in output
+    ours_first = ["symfuse"] * 2 + ["nccl"] * 2 + ["symfuse", "nccl"]
+    nccl_first = ["nccl"] * 2 + ["symfuse"] * 2 + ["nccl", "symfuse"]
+    assert (tmp_path / "turns").read_text().split() == ours_first + nccl_first + ours_first
+    report = EngineReport.load(tmp_path / "report.json")
+    assert report.complete and [step.label for step in report.steps] == ["decode 3", "prefill 4096"]
+    assert {len(times) for step in report.steps for times in step.times_ms.values()} == {2}
+
+
+def test_a_decode_step_is_the_difference_of_two_requests():
+    def complete(engine, batch, prompt, tokens):
+        return 100 + 3 * tokens
+
+    with mock.patch.object(run, "_complete", complete):
+        assert run._time(None, run.Step(model="", layers=1, phase="decode", tokens=32), 64) == 3
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("print('no GPU'); exit(3)", "ended with status 3 before it was ready\n.*\nno GPU"),
+        ("import time; time.sleep(600)", "was not ready within 0.5 s"),
+    ],
+)
+def test_an_engine_that_does_not_start_is_reported_and_ended(tmp_path, program, message):
+    timeout = 0.5 if "sleep" in program else 60
+    engine = Engine([sys.executable, "-c", program], {}, tmp_path / "log", ranks=1, timeout=timeout)
+    with engine, pytest.raises(EngineError, match=message):
+        engine.wait_until_ready()
+    assert engine.process.returncode is not None
+
+
+def test_a_report_of_version_1_gives_its_verdicts(capsys, tmp_path):
+    status, output = bench(capsys, "--load", SAVED, "--plot", tmp_path / "plot.png")
+    rows = [" ".join(line.split()) for line in output.splitlines() if line.startswith(" ")]
+    assert status == 0 and (tmp_path / "plot.png").stat().st_size
+    assert rows == [
+        "decode 1 3.000 +-0.050 4.000 +-0.050 3.600 +-0.050 2.500 +-0.050 67% 16.7% less than own",
+        "decode 32 5.000 +-0.050 4.000 +-0.050 4.500 +-0.050 4.000 +-0.050 - 25.0% MORE than nccl",
+        "prefill 512 9.000 +-1.000 10.000 +-1.000 10.500 +-1.000 6.000 +-1.000 25% level with nccl",
+    ]
+
+
+def test_a_damaged_report_is_named(capsys, tmp_path):
+    data = json.loads(SAVED.read_text())
+    data["steps"][0]["times_ms"]["nccl"] = []
+    (path := tmp_path / "report.json").write_text(json.dumps(data))
+    status, output = bench(capsys, "--load", path)
+    assert status == 2 and f"{path} is damaged" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("engine", "--ranks 2 or more"),
+        ("engine all-reduce --ranks 2", "engine runs alone"),
+        ("engine --ranks 2 --hidden 64", "takes only"),
+        ("engine --ranks 2 --peers gloo", "peers are nccl, own, limit, not gloo"),
+        ("engine --ranks 2 --model nowhere", "folder with a language model's config.json"),
+        ("all-reduce --rounds 3", "are for engine"),
+        ("all-reduce --peers limit", "are for engine"),
+        (f"--load {SAVED} {SAVED.with_name('test_bench_v1.json')}", "cannot be shown together"),
+    ],
+    ids=range(8),
+)
+def test_bad_flags(capsys, arguments, message):
+    status, output = bench(capsys, *arguments.split())
+    assert status == 2 and message in output
