@@ -1,0 +1,1 @@
+"""Whole serving engines, with and without symfuse. `scripts/test-engines` runs them."""

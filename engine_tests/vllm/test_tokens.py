@@ -1,0 +1,142 @@
+"""The same tokens as on NCCL, up to rounding, and from symfuse's kernels.
+
+Greedy runs part at the first near-tie, so they cannot be compared token for token. Instead one
+rank scores each engine's own tokens, and the stock engine's distance from that is the yardstick.
+"""
+
+import re
+import statistics
+
+import pytest
+import torch
+
+from engine_tests.vllm.models import LAYERS
+from engine_tests.vllm.servers import GPUS, PROMPTS
+
+gpu = pytest.mark.gpu
+
+FP8 = {"quantization": "fp8_per_tensor"}
+BY_HAND = {"worker-extension-cls": "engine_tests.vllm.by_hand.ByHand"}
+EXPERTS = {"enable-expert-parallel": True, "api-server-count": 1}
+
+
+def distance(answers, judge, prompts):
+    """Means over the tokens: the error of their log-probability, and how far they are from best."""
+    errors, regrets = [], []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        scores = judge.score(prompt, [token for token, _ in answer])
+        for (_, logprob), (judged, best) in zip(answer, scores, strict=True):
+            errors.append(abs(logprob - judged))
+            regrets.append(best - judged)
+    return statistics.mean(errors), statistics.mean(regrets)
+
+
+def assert_as_close_as_stock(ours, stock, judge, prompts=PROMPTS):
+    error, regret = distance(ours, judge, prompts)
+    stock_error, stock_regret = distance(stock, judge, prompts)
+    print(f"error {error:.4f} and {stock_error:.4f}, regret {regret:.4f} and {stock_regret:.4f}")
+    assert error <= 2 * stock_error
+    assert regret <= stock_regret + stock_error  # Only near-ties go another way.
+
+
+def served(server, group, prompts=PROMPTS):
+    """Its answers to concurrent requests, which ran our kernels and compiled none."""
+    before = server.call("symfuse_report")
+    answers = server.generate_at_once(prompts)
+    for old, new in zip(before, server.call("symfuse_report"), strict=True):
+        [name] = [name for name in new if name.startswith(group)]
+        assert new[name]["channel"] != old[name]["channel"]
+        assert new[name]["kernels"] == old[name]["kernels"]
+        assert new[name]["heap"] == 64 << 20
+    return answers
+
+
+def fused_sites(server):
+    [count] = {*re.findall(r"symfuse fused (\d+) all-reduces", server.log)}
+    return int(count)
+
+
+def case(name, model, sites, marks=(gpu,), **settings):
+    return pytest.param(model, sites, settings, id=name, marks=marks)
+
+
+EVERY = 2 * LAYERS + 1  # The embedding's too.
+CASES = [
+    case("by-hand-eager", "dense", LAYERS, (), tp=2, options=BY_HAND),
+    case("by-hand-breakable", "dense", LAYERS, tp=2, mode="breakable", options=BY_HAND),
+    case("qwen3.5", "qwen3.5", 2 * LAYERS, tp=2, mode="breakable"),
+    case("qwen3.5-fp8", "qwen3.5", 2 * LAYERS, tp=2, mode="breakable", options=FP8),
+    case("piecewise", "dense", EVERY, (), tp=2, mode="piecewise"),
+    *(case(f"full-{ranks}", "dense", EVERY, tp=ranks, mode="full") for ranks in (2, 4, 8)),
+    case("fp8", "dense", EVERY, tp=2, mode="full", options=FP8),
+    case("moe", "moe", EVERY, tp=2, mode="full"),
+    case("expert-parallel", "moe", 0, dp=2, mode="full", options=EXPERTS),
+    case("pipeline", "dense", 0, (), tp=2, pp=2),
+]
+
+
+@pytest.mark.parametrize(("model", "sites", "settings"), CASES)
+def test_tokens_are_as_close_to_one_ranks_as_the_stock_engines(start, model, sites, settings):
+    ours, stock = (start(model, symfuse=on, **settings) for on in (True, False))
+    quantisation = {"quantization": settings.get("options", {}).get("quantization")}
+    judge = start(model, symfuse=False, options=quantisation)
+    ours.wait_until_ready()
+    answers = served(ours, "dp" if "dp" in settings else "tp")
+    assert fused_sites(ours) == sites and "cannot use the hook" not in ours.log
+    for server in (stock, judge):
+        server.wait_until_ready()
+    assert not any(stock.call("symfuse_report"))
+    assert_as_close_as_stock(answers, stock.generate_at_once(PROMPTS), judge)
+
+
+def test_two_eager_ranks_give_the_stock_engines_bits(start):
+    """A sum of two terms is the same in any order."""
+    ours, stock = servers = [start(symfuse=on, tp=2) for on in (True, False)]
+    for server in servers:
+        server.wait_until_ready()
+    for prompt in PROMPTS[-3:]:
+        assert served(ours, "tp", [prompt]) == [stock.generate(prompt)]
+
+
+@gpu
+def test_a_pretrained_model_on_three_ranks(start, model_folder):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_folder("pretrained"))
+    texts = ["The capital of France is", "1, 2, 3, 4,", "def fibonacci(n):", "Once upon a time"]
+    prompts = [tokenizer.encode(text) for text in texts]
+    ours, stock = (start("pretrained", symfuse=on, tp=3, mode="full") for on in (True, False))
+    judge = start("pretrained", symfuse=False)
+    for server in (ours, stock, judge):
+        server.wait_until_ready()
+    answers = served(ours, "tp", prompts)
+    assert tokenizer.decode([token for token, _ in answers[0]]).startswith(" Paris")
+    assert fused_sites(ours) == 61
+    assert_as_close_as_stock(answers, stock.generate_at_once(prompts), judge, prompts)
+
+
+@gpu
+def test_sleep_and_a_warm_restart_change_no_bit(start, tmp_path):
+    settings = {"symfuse": True, "tp": 2, "mode": "full", "options": {"enable-sleep-mode": True}}
+    settings["variables"] = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    with start(**settings) as cold:
+        cold.wait_until_ready()
+        first = served(cold, "tp", PROMPTS[-1:])
+        cold.post("/sleep?level=1")
+        cold.post("/wake_up")
+        assert served(cold, "tp", PROMPTS[-1:]) == first
+    warm = start(**settings)
+    warm.wait_until_ready()
+    assert "Directly load" in warm.log and fused_sites(warm) == EVERY
+    assert served(warm, "tp", PROMPTS[-1:]) == first
+
+
+@gpu
+def test_the_engine_sizes_its_kv_cache_around_the_heap(start):
+    share = 0.3 if GPUS < 2 else 0.9
+    automatic = {"kv-cache-memory-bytes": None, "gpu-memory-utilization": share}
+    server = start(symfuse=True, tp=2, mode="full", options=automatic)
+    server.wait_until_ready()
+    assert len(served(server, "tp")) == len(PROMPTS)
+    gib = float(re.search(r"Available KV cache memory: ([\d.]+) GiB", server.log)[1])
+    assert gib > share * torch.cuda.get_device_properties(0).total_memory / 2**30 / 2
