@@ -12,7 +12,7 @@ from symfuse.bench.engine.process import EngineError
 GOOD_STEPS, TOKENS = 3, 8
 ERRORS = {
     "dies": "rank 1 died, and rank 0 waited in call",
-    "stalls": "rank 0 waited 10 s for rank 1 in call",
+    "stalls": "waited 10 s for rank",
     "disagrees": "ranks disagree",
     "raises": "rank 1 left the context with MemoryError: as the test asked",
 }
@@ -22,8 +22,8 @@ def tokens_of(events):
     return [token for event in events for c in event.get("choices", ()) for token in c["token_ids"]]
 
 
-def break_in_mid_decode(start, fault, checked=True, **settings):
-    """The server, its right tokens, and its events when rank 1 fails."""
+def break_in_mid_decode(start, fault, checked=True, rank=1, **settings):
+    """The server, its right tokens, and its events when that rank fails."""
     variables = {"SYMFUSE_STEP_TIMEOUT": ""} if fault == "stalls" else {}
     mode = "full" if ON_GPU else "eager"
     server = start(symfuse=True, tp=2, mode=mode, variables=variables, **settings)
@@ -31,7 +31,7 @@ def break_in_mid_decode(start, fault, checked=True, **settings):
     began = time.monotonic()
     right = tokens_of(server.stream(PROMPTS[1], TOKENS))
     healthy = time.monotonic() - began
-    server.call("symfuse_break", fault, 1, GOOD_STEPS, checked)
+    server.call("symfuse_break", fault, rank, GOOD_STEPS, checked)
     events, began = [], time.monotonic()
     with contextlib.suppress(EngineError):  # The server may end before its answer does.
         events += server.stream(PROMPTS[1], TOKENS)
@@ -45,6 +45,7 @@ def break_in_mid_decode(start, fault, checked=True, **settings):
         *(pytest.param(fault, {}, id=fault) for fault in ERRORS),
         pytest.param("disagrees", {"options": {"no-async-scheduling": True}}, id="synchronous"),
         pytest.param("disagrees", {"pp": 2}, id="in-an-earlier-stage"),
+        pytest.param("stalls", {"rank": 0}, id="the-rank-that-answers"),
     ],
 )
 def test_no_token_of_a_failed_step_reaches_the_caller(start, fault, settings):

@@ -15,6 +15,7 @@ from multigpu_tests.runtime.test_faults import SHORT, assert_poisoned
 from symfuse import MismatchError, PeerTimeoutError, SymfuseError
 from symfuse.integrations.serving.pipeline import Pipeline
 from symfuse.integrations.serving.server import Server
+from symfuse.runtime.faults import watchdog
 
 
 @contextlib.contextmanager
@@ -47,6 +48,8 @@ def test_a_stall_is_a_fault_once_the_engine_is_ready(ctx):
         x, weights = torch.ones(2, 64, device=ctx.device), torch.ones(2, 64, device=ctx.device)
         for weight in (*weights, weights[0]):
             symfuse.all_reduce_rmsnorm(x, weight, own)
+        with watchdog.compiling():  # That excuses a rank for the new timeout, not the old one.
+            time.sleep(0.6)
         server.ready()
         if own.rank == 0:
             logger.info.assert_called_with("symfuse fused %d all-reduces with their norms", 2)
@@ -62,6 +65,22 @@ def test_a_stall_is_a_fault_once_the_engine_is_ready(ctx):
         dist.barrier()
         with pytest.raises(PeerTimeoutError, match="rank 0 waited 2 s for rank 1"):
             server.raise_if_failed()
+
+
+@pytest.mark.ranks(4)
+def test_a_fault_in_another_group_of_the_node_fails_the_step(ctx):
+    pair, _ = dist.new_subgroups(2)
+    with serving(ctx.device, pair) as (server, _, _):
+        server.meet(dist.group.WORLD)
+        server.raise_if_failed()
+        dist.barrier()
+        if ctx.rank == 3:
+            server.abandon(MemoryError("no room"))
+        dist.barrier()
+        where = r"among ranks \[2, 3\], counted from 0 here: " * (ctx.rank < 2)
+        with pytest.raises(SymfuseError, match=f"^{where}rank 1 left .* MemoryError: no room"):
+            server.raise_if_failed()
+    dist.destroy_process_group(pair)
 
 
 @pytest.mark.ranks(2)

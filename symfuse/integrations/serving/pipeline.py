@@ -1,9 +1,9 @@
 """Carrying each step's verdict down a pipeline.
 
 A stage whose collective failed passes NaN on, and the last stage would sample tokens from that.
-It cannot see the other stages' status pages, which may be on other nodes. So a thread of each
-earlier stage waits for the step, checks it, and tells the last stage, which needs to know only when
-its own results are on the host.
+It cannot see the status pages of a stage on another node. So a thread of each earlier stage waits
+for the step, checks it, and tells the last stage, which needs to know only when its own results
+are on the host.
 """
 
 from collections.abc import Callable
@@ -50,6 +50,8 @@ class Pipeline:
         return lambda: None
 
     def _work(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # Or else the thread would open the first GPU.
         while True:
             task, outcome = self._steps.get()
             try:

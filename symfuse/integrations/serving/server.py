@@ -10,7 +10,10 @@ import torch.distributed as dist
 
 from symfuse.api.context import Context
 from symfuse.integrations.contexts import can_share_memory, close_context, open_context
+from symfuse.integrations.serving.neighbours import map_status_pages
 from symfuse.integrations.serving.rehearsal import Rehearsal
+from symfuse.runtime.errors import SymfuseError
+from symfuse.runtime.faults.status import StatusPage
 from symfuse.runtime.launch.compiler import keep_cache_folder
 from symfuse.runtime.memory.heap import WORKSPACE_ONLY
 from symfuse.runtime.version import __version__
@@ -25,10 +28,11 @@ _IDLE_GROUPS = ("world", "inner_dp_world", "pp", "self_pp", "eplb")
 class Server:
     def __init__(self, engine: str, logger: logging.Logger) -> None:
         """`engine` is a name and a version, such as "vLLM 0.36.0"."""
-        self.engine, self._logger = engine, logger
+        self.engine, self.logger = engine, logger
         self._contexts: tuple[Context, ...] = ()
         """Replaced as a whole, since another thread may be checking them."""
         self._rehearsals: dict[Context, Rehearsal] = {}
+        self._neighbours: list[tuple[list[int], StatusPage]] = []
 
     def open(
         self, group: dist.ProcessGroup, device: torch.device, name: str, max_rows: int
@@ -48,11 +52,11 @@ class Server:
             self._contexts += (ctx,)
             self._rehearsals[ctx] = Rehearsal(ctx, max_rows)
         if group.rank() == 0 and ctx:
-            self._logger.info(
+            self.logger.info(
                 "symfuse %s serves group %s of %d ranks", __version__, name, ctx.world_size
             )
         elif group.rank() == 0:
-            self._logger.warning(
+            self.logger.warning(
                 "symfuse does not serve group %s: it needs up to 16 ranks on one node, "
                 "with supported devices that can access each other",
                 name,
@@ -61,25 +65,41 @@ class Server:
 
     def close(self, ctx: Context) -> None:
         self._contexts = tuple(other for other in self._contexts if other is not ctx)
+        self._neighbours = []
         if rehearsal := self._rehearsals.pop(ctx, None):
             rehearsal.stop()
         close_context(ctx)
 
-    def ready(self) -> None:
-        """The engine has warmed up. From here on no kernel compiles, and a stall is a fault."""
+    def meet(self, world: dist.ProcessGroup) -> None:
+        """Once all groups are open. Collective over all of the engine's ranks."""
+        timeouts = _START_UP_TIMEOUT, _step_timeout()
+        self._neighbours = map_status_pages(world, self._contexts, *timeouts)
+
+    def ready(self, in_step: bool = True) -> None:
+        """The engine has warmed up. From here on no kernel compiles, and a stall is a fault.
+
+        Ranks are `in_step` if one scheduler drives them all. Others may be far apart, and well.
+        """
         rehearsals, self._rehearsals = self._rehearsals, {}
         for rehearsal in rehearsals.values():
             rehearsal.finish()
         for ctx in rehearsals:
-            ctx._executor.comm.status.timeout = _step_timeout()
+            ctx._executor.comm.status.timeout = _step_timeout(in_step)
         if rehearsals and all(ctx.rank == 0 for ctx in rehearsals):
             sites = sum(rehearsal.fused_sites for rehearsal in rehearsals.values())
-            self._logger.info("symfuse fused %d all-reduces with their norms", sites)
+            self.logger.info("symfuse fused %d all-reduces with their norms", sites)
 
     def raise_if_failed(self) -> None:
         """Call it when a step's results are on the host, and before anyone is given them."""
         for ctx in self._contexts:
-            ctx.raise_if_failed()
+            try:
+                ctx.raise_if_failed()
+            except SymfuseError:
+                if ctx in self._contexts:  # Or else another thread has just closed it.
+                    raise
+        for ranks, status in self._neighbours:
+            if status.failed():
+                status.raise_if_failed(f"among ranks {ranks}, counted from 0 here: ")
 
     def abandon(self, cause: BaseException) -> None:
         """This rank has raised in a step. Its peers learn why, and stop waiting for it."""
@@ -87,19 +107,20 @@ class Server:
             ctx._executor.abandon(cause)
 
     def log_fault(self, error: BaseException) -> None:
-        self._logger.error("symfuse: %s: %s", type(error).__name__, error)
+        self.logger.error("symfuse: %s: %s", type(error).__name__, error)
 
     def warn_of_moved(self, hook: str, problem: object) -> None:
         """For a fusion hook. The all-reduces behind it still run, though unfused."""
-        self._logger.warning(
+        self.logger.warning(
             "symfuse %s cannot use the hook %s of %s, and fuses nothing there: %s",
             *(__version__, hook, self.engine, problem),
         )
 
 
-def _step_timeout() -> float:
+def _step_timeout(in_step: bool = True) -> float:
+    usual = _STEP_TIMEOUT if in_step else _START_UP_TIMEOUT
     text = os.environ.get("SYMFUSE_STEP_TIMEOUT")
     with suppress(ValueError):
-        if 0 < (seconds := float(text or _STEP_TIMEOUT)) < math.inf:
+        if 0 < (seconds := float(text or usual)) < math.inf:
             return seconds
     raise ValueError(f"SYMFUSE_STEP_TIMEOUT must be a positive number of seconds, got {text!r}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.distributed import get_tp_group
+from vllm.v1.worker import ubatching
 
 from symfuse.api.context import Context
 from symfuse.api.norms import all_reduce_rmsnorm
@@ -26,12 +27,19 @@ _FORMATS: dict[str, Any] = {
 """By the name of vLLM's `QuantKey`."""
 
 
-def _context() -> Context:
-    return get_tp_group().device_communicator.ctx
+def tp_context() -> Any:
+    """None if symfuse does not serve the tensor-parallel group."""
+    return getattr(get_tp_group().device_communicator, "ctx", None)
+
+
+def _context_for(x: Tensor, residual: Tensor | None, weight: Tensor) -> Context | None:
+    # A plain all-reduce is where one microbatch hands over to the other, and they overlap.
+    ctx = None if ubatching.dbo_enabled() else tp_context()
+    return ctx if ctx and can_fuse(ctx, x, residual, weight) else None
 
 
 def _fused(x: Tensor, residual: Tensor | None, norm: Any, offset: float) -> tuple[Tensor, Tensor]:
-    if can_fuse(ctx := _context(), x, residual, norm.weight):
+    if ctx := _context_for(x, residual, norm.weight):
         result = all_reduce_rmsnorm(
             x, norm.weight, ctx, residual=residual, eps=norm.variance_epsilon, weight_offset=offset
         )
@@ -63,8 +71,9 @@ def fused_allreduce_gemma_rms_norm_quant(
     """None has the model run its all-reduce and its own norm."""
     from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
-    x, ctx, quant = hidden_states, _context(), _format_of(key, scale)
-    if not (quant and is_supported(ctx.device, quant.name) and can_fuse(ctx, x, residual, weight)):
+    x, quant = hidden_states, _format_of(key, scale)
+    ctx = _context_for(x, residual, weight)
+    if not (ctx and quant and is_supported(ctx.device, quant.name)):
         return None
     result = all_reduce_rmsnorm(
         x, weight, ctx, residual=residual, eps=eps, weight_offset=1.0, quant=quant, keep_normed=True
@@ -89,9 +98,9 @@ def _format_of(key: Any, scale: Tensor | None) -> Quant | None:
 
 
 def _can_use_flashinfer(hidden_states: Tensor, tp_size: int) -> tuple[bool, int]:
-    x, ctx = hidden_states, _context()
-    fits = x.dim() == 2 and 0 < len(x) <= _MOST_ROWS and tp_size == ctx.world_size
-    return fits and can_fuse(ctx, x, None, x[0]), _MOST_ROWS
+    x = hidden_states
+    ctx = _context_for(x, None, x[0]) if x.dim() == 2 and 0 < len(x) <= _MOST_ROWS else None
+    return ctx is not None and ctx.world_size == tp_size, _MOST_ROWS
 
 
 def flashinfer_trtllm_fused_allreduce_norm(
@@ -111,7 +120,7 @@ def flashinfer_trtllm_fused_allreduce_norm(
     x = allreduce_in
     out, residual_out = (x, residual) if norm_out is None else (norm_out, x)
     all_reduce_rmsnorm(
-        *(x, rms_gamma, _context()),
+        *(x, rms_gamma, tp_context()),
         residual=residual,
         eps=rms_eps,
         weight_offset=weight_bias,

@@ -23,11 +23,9 @@ worker.install()
 class Communicator(_Builtin):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.ctx = None
-        if kwargs.get("tcp_store_group") is None:  # An elastic group's ranks come and go.
-            config = get_current_vllm_config_or_none()
-            tokens = config.scheduler_config.max_num_batched_tokens if config else 1
-            self.ctx = server.open(self.cpu_group, self.device, self.unique_name, tokens)
+        config = get_current_vllm_config_or_none()
+        tokens = config.scheduler_config.max_num_batched_tokens if config else 1
+        self.ctx = server.open(self.cpu_group, self.device, self.unique_name, tokens)
         if self.ctx:
             by_name[PREFIX + self.unique_name] = self.ctx
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vllm.distributed import get_tp_group
-
 from symfuse.integrations.vllm import by_hand
 from symfuse.integrations.vllm.server import server
 
@@ -21,7 +19,7 @@ _ABSENT = object()
 @contextmanager
 def serving_entry_points(config: Any) -> Iterator[None]:
     """For the block that builds the model, whose layers decide then whether to fuse."""
-    if not getattr(get_tp_group().device_communicator, "ctx", None):
+    if not by_hand.tp_context():
         yield
         return
     _replace(_LAYERS, by_hand.fused_allreduce_gemma_rms_norm)

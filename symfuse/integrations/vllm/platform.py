@@ -13,6 +13,10 @@ require(BuiltinPlatform, "get_device_communicator_cls")
 class Platform(BuiltinPlatform):  # type: ignore[misc]
     @classmethod
     def get_device_communicator_cls(cls) -> str:
+        from vllm.config import get_current_vllm_config_or_none
+
+        if _changes_its_ranks(get_current_vllm_config_or_none()):
+            return super().get_device_communicator_cls()
         return "symfuse.integrations.vllm.communicator.Communicator"
 
     @classmethod
@@ -22,10 +26,21 @@ class Platform(BuiltinPlatform):  # type: ignore[misc]
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         super().apply_config_platform_defaults(vllm_config)
+        if flag := _changes_its_ranks(vllm_config):
+            server.logger.warning(
+                "symfuse leaves this engine alone: with %s, ranks come and go", flag
+            )
+            return
         try:
             _add_pass(vllm_config.compilation_config)
         except (ImportError, AttributeError) as error:
             server.warn_of_moved(_PASS_KEY, error)
+
+
+def _changes_its_ranks(config: Any) -> str | None:
+    """The setting with which it does. A context has the same ranks for life."""
+    flags = ("enable_elastic_ep", "enable_fault_tolerance") if config else ()
+    return next((flag for flag in flags if getattr(config.parallel_config, flag, False)), None)
 
 
 def _add_pass(compilation: Any) -> None:

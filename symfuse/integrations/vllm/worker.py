@@ -3,19 +3,27 @@
 Every executor reaches its worker through a `WorkerWrapperBase`, whatever the worker's class.
 """
 
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from symfuse.integrations.serving.pipeline import Pipeline
-from symfuse.integrations.vllm.entry_points import serving_entry_points
 from symfuse.integrations.vllm.server import essential, require, server
+from symfuse.runtime.errors import SymfuseError
+from symfuse.runtime.threads import Helper
 
 with essential("WorkerWrapperBase"):
-    from vllm.distributed import get_pp_group
+    from vllm.distributed import get_pp_group, get_world_group
     from vllm.v1.outputs import AsyncModelRunnerOutput
     from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
+    from symfuse.integrations.vllm.entry_points import serving_entry_points
+
 Method = Callable[..., Any]
+
+_PERIOD = 0.25
+_GRACE = 2.0  # Seconds in which the error may still reach the engine in the usual way.
 
 
 class _CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
@@ -42,6 +50,7 @@ class _Hooks:
         self._check_earlier_stages: Callable[[], None] = lambda: None
 
     def load_model(self, original: Method, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        server.meet(get_world_group().cpu_group)
         with serving_entry_points(wrapper.vllm_config):
             return original(*args, **kwargs)
 
@@ -49,10 +58,15 @@ class _Hooks:
         self, original: Method, wrapper: Any, *args: Any, **kwargs: Any
     ) -> Any:
         result = original(*args, **kwargs)
-        server.ready()
         stages, parallel = get_pp_group(), wrapper.vllm_config.parallel_config
-        if 1 < stages.world_size < parallel.world_size_across_dp and not self._pipeline:
-            self._pipeline = Pipeline(stages.cpu_group, stages.device, server.raise_if_failed)
+        # With the others, the worker is part of the user's own program.
+        has_own_process = parallel.distributed_executor_backend not in ("uni", "external_launcher")
+        server.ready(in_step=has_own_process)
+        if has_own_process:
+            Helper(target=_exit_after_a_fault, name="symfuse-vllm", daemon=True).start()
+        has_groups = parallel.world_size_across_dp > stages.world_size > 1
+        check = server.raise_if_failed
+        self._pipeline = Pipeline(stages.cpu_group, stages.device, check) if has_groups else None
         return result
 
     def execute_model(self, original: Method, wrapper: Any, scheduler_output: Any) -> Any:
@@ -68,11 +82,7 @@ class _Hooks:
         try:
             return method(*args, **kwargs)
         except Exception as error:
-            # vLLM hears from one rank of the last stage only, which would go on waiting.
-            server.abandon(error)
-            if self._pipeline and not self._pipeline.is_last:
-                server.log_fault(error)
-                raise SystemExit(1) from error
+            server.abandon(error)  # vLLM hears from one rank only, which would go on waiting.
             raise
 
     def _checked(self, output: Any) -> Any:
@@ -85,8 +95,20 @@ class _Hooks:
         if isinstance(output, AsyncModelRunnerOutput):
             return _CheckedOutput(output, check)
         if output is not None:  # Or else `sample_tokens` has the results.
-            self._run(check)
+            check()
         return output
+
+
+def _exit_after_a_fault() -> None:
+    """The rank that vLLM hears from may be the one that is stuck. But it notices any exit."""
+    while True:
+        time.sleep(_PERIOD)
+        try:
+            server.raise_if_failed()
+        except SymfuseError as error:
+            server.log_fault(error)
+            time.sleep(_GRACE)
+            os._exit(1)
 
 
 def install() -> None:

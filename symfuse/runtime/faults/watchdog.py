@@ -6,6 +6,7 @@ as eager calls. It never touches the device. Without it, every wait still ends a
 
 import atexit
 import logging
+import math
 import re
 import sys
 import threading
@@ -70,18 +71,18 @@ def watching(status: StatusPage) -> Iterator[None]:
 
 def _watch(status: StatusPage, done: threading.Event) -> None:
     period = min(_PERIOD, max(status.timeout / 4, 0.01))
-    compiled, excused_until = 0, 0.0
+    compiled, compiled_at = 0, -math.inf
     while not done.wait(period) and not status.failed():
         # Said anew each time, so that a rank which is stopped as it compiles loses its excuse.
         if is_compiling():
             status.say_compiling()
         if (latest := status.peers_compiling()) != compiled:
-            compiled, excused_until = latest, time.monotonic() + status.timeout
+            compiled, compiled_at = latest, time.monotonic()
         if status.find_dead():
             # Kernels now give up on a dead rank's signal. This is for one that died between its
             # signal and its packets. Calls that it completed need nothing more of any rank.
             status.set_patience(min(status.timeout, PATIENCE_AFTER_FAULT))
-        elif time.monotonic() < excused_until:
+        elif time.monotonic() < compiled_at + status.timeout:
             status.set_patience(status.timeout + COMPILE_ALLOWANCE)
         else:
             status.set_patience(status.timeout)

@@ -41,3 +41,5 @@ class Communicator:
     status_address: int
     mappings: ExitStack
     """Closing it unmaps all that this rank does not own, and stops the watchdog."""
+    status_region: Region | None = None
+    """Rank 0 has it, so that processes outside the context can still map the status page."""

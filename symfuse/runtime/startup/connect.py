@@ -130,8 +130,8 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
         heap = provider.allocate(size)
         signals = provider.allocate(layout.signal_bytes(world_size), signals=True)
         secrets = {"heap": heap.handle, "signals": signals.handle}
-        if rank == 0:
-            status_region = HostRegion(status_bytes(world_size))
+        status_region = HostRegion(status_bytes(world_size)) if rank == 0 else None
+        if status_region:
             secrets["status"] = status_region.handle
             allocations.offer = tuning.load(hardware, world_size, algorithms)
         # Any user may be able to read the store, and a GPU's handle is all it takes to map memory.
@@ -173,6 +173,7 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
             signals=all_signals,
             status_address=records,
             mappings=mappings.pop_all(),
+            status_region=status_region,
         )
 
 
