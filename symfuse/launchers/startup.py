@@ -16,6 +16,7 @@ from symfuse.api.context import Context
 from symfuse.launchers.discovery import Placement, discover, launched
 from symfuse.launchers.rendezvous import excuse, meeting, roll_call
 from symfuse.runtime.errors import UnsupportedDeviceError
+from symfuse.runtime.launch.compiler import start_hashing_triton
 
 
 def init(
@@ -102,6 +103,7 @@ def select_device(wanted: torch.device | str | int | None, local_rank: int) -> t
     if (device.index or 0) >= gpus:
         raise UnsupportedDeviceError(f"cannot use {device}: this process sees {gpus} GPUs")
     index = local_rank % gpus if device.index is None else device.index
+    start_hashing_triton()  # Meanwhile the driver starts.
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
