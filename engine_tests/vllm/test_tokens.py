@@ -18,6 +18,7 @@ gpu = pytest.mark.gpu
 FP8 = {"quantization": "fp8_per_tensor"}
 BY_HAND = {"worker-extension-cls": "engine_tests.vllm.by_hand.ByHand"}
 EXPERTS = {"enable-expert-parallel": True, "api-server-count": 1}
+QWEN = {"gdn-prefill-backend": "triton"}  # Its default needs FlashInfer.
 
 
 def distance(answers, judge, prompts):
@@ -64,8 +65,8 @@ EVERY = 2 * LAYERS + 1  # The embedding's too.
 CASES = [
     case("by-hand-eager", "dense", LAYERS, (), tp=2, options=BY_HAND),
     case("by-hand-breakable", "dense", LAYERS, tp=2, mode="breakable", options=BY_HAND),
-    case("qwen3.5", "qwen3.5", 2 * LAYERS, tp=2, mode="breakable"),
-    case("qwen3.5-fp8", "qwen3.5", 2 * LAYERS, tp=2, mode="breakable", options=FP8),
+    case("qwen3.5", "qwen3.5", 2 * LAYERS, tp=2, mode="breakable", options=QWEN),
+    case("qwen3.5-fp8", "qwen3.5", 2 * LAYERS, tp=2, mode="breakable", options=QWEN | FP8),
     case("piecewise", "dense", EVERY, (), tp=2, mode="piecewise"),
     *(case(f"full-{ranks}", "dense", EVERY, tp=ranks, mode="full") for ranks in (2, 4, 8)),
     case("fp8", "dense", EVERY, tp=2, mode="full", options=FP8),
@@ -78,8 +79,8 @@ CASES = [
 @pytest.mark.parametrize(("model", "sites", "settings"), CASES)
 def test_tokens_are_as_close_to_one_ranks_as_the_stock_engines(start, model, sites, settings):
     ours, stock = (start(model, symfuse=on, **settings) for on in (True, False))
-    quantisation = {"quantization": settings.get("options", {}).get("quantization")}
-    judge = start(model, symfuse=False, options=quantisation)
+    of_the_model = {k: v for k, v in settings.get("options", {}).items() if k in FP8 | QWEN}
+    judge = start(model, symfuse=False, options=of_the_model)
     ours.wait_until_ready()
     answers = served(ours, "dp" if "dp" in settings else "tp")
     assert fused_sites(ours) == sites and "cannot use the hook" not in ours.log
