@@ -3,45 +3,17 @@
 import logging
 import os
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
-from unittest import mock
+from types import SimpleNamespace
 
+import pytest
 import torch
-from sglang.srt.plugins import load_plugins
 
+import symfuse
+from engine_tests.sglang import stand_ins
 from tests import reference
 from tests.tensors import assert_same_bits, random
 
 RANK, HIDDEN = int(os.environ["RANK"]), 64
-
-
-class Absent(ModuleType):
-    """A compiled package that SGLang's layers import. It cannot load here, and nothing calls it."""
-
-    __path__ = ()
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return mock.Mock(
-            name=name, side_effect=AssertionError(f"{self.__name__}.{name} was called")
-        )
-
-
-class AbsentPackages:
-    """The last resort of the import system."""
-
-    def find_spec(self, name, *_):
-        return (
-            ModuleSpec(name, self) if name.split(".")[0] in ("sgl_kernel", "torchvision") else None
-        )
-
-    def create_module(self, spec):
-        return Absent(spec.name)
-
-    def exec_module(self, module):
-        pass
 
 
 def calls(ctx):
@@ -115,15 +87,36 @@ def check_norms(group, ctx):
     assert calls(ctx)["all_reduce_rmsnorm"] == 4 and calls(ctx)["all_reduce"] == 2
 
 
+def check_push_plane_declines():
+    """A boundary then tries the steps above. SGLang's own methods would raise on these."""
+    from sglang.srt.layers.layer_boundary import UnreducedOutput
+    from sglang.srt.layers.layer_boundary.fusions.custom_all_reduce_fusion import (
+        CustomAllReduceFusion,
+    )
+
+    fusion = CustomAllReduceFusion(hidden_size=HIDDEN, defers_finalize=False)
+    owed = UnreducedOutput(partial=torch.ones(1, HIDDEN), group=object())
+    assert fusion._ffn_input_add_norm(None, owed.partial, None, None) is None
+    assert fusion._all_reduce_add_norm(None, owed, None, None, None) is None
+
+
+def check_a_prefill_server_sends_no_failed_token(group):
+    from sglang.srt.disaggregation.utils import MetadataBuffers
+
+    with pytest.raises(symfuse.MismatchError):
+        group.all_reduce(torch.ones(1 + RANK))
+    with pytest.raises(symfuse.MismatchError):
+        MetadataBuffers.set_buf(None, None)
+
+
 @torch.no_grad()
 def main():
     logging.basicConfig(level=logging.INFO)
-    import transformers  # noqa: F401  (first, so that it knows that there is no torchvision)
+    stand_ins.install()
+    from sglang.srt.plugins import load_plugins
 
-    sys.meta_path.append(AbsentPackages())
     load_plugins()
     from sglang.srt.distributed import parallel_state
-    from sglang.srt.plugins.hook_registry import HookRegistry
     from sglang.srt.runtime_context import SpawnRanks, get_parallel, publish
     from sglang.srt.server_args import ServerArgs
 
@@ -135,11 +128,12 @@ def main():
     store = f"file://{sys.argv[1]}/store"
     parallel_state.init_distributed_environment(2, RANK, store, RANK, "gloo")
     parallel_state.initialize_model_parallel()
-    assert HookRegistry._patched == set(HookRegistry._hooks)  # SGLang only logs a hook that fails.
     group = get_parallel().tp_group
     ctx = group.symfuse_context
     check_collectives(group, ctx)
     check_norms(group, ctx)
+    check_push_plane_declines()
+    check_a_prefill_server_sends_no_failed_token(group)
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
     assert "closed" in repr(ctx)

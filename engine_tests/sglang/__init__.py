@@ -1,0 +1,1 @@
+"""A whole SGLang engine, with and without the plugin."""

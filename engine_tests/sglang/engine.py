@@ -1,0 +1,128 @@
+"""Starting `sglang serve` on loopback, and calling it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import requests
+import torch
+
+FATAL_POSITION = 40
+"""Healthy requests are shorter."""
+STEP_TIMEOUT = 5
+
+_OFFLINE = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "SGLANG_HOST_IP": "127.0.0.1",
+}
+_ON_THE_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",  # It needs an entry for each rank.
+    "SGLANG_NCCL_SO_PATH": os.devnull,  # If NCCL loads, SGLang uses it even on the CPU.
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # Compiling SGLang's small helpers takes longer than a test.
+}
+
+
+class Engine:
+    def __init__(self, process, folder, port):
+        self.process, self.folder, self._url = process, folder, f"http://127.0.0.1:{port}"
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    @property
+    def calls(self):
+        """Each rank's calls to symfuse on its tensor-parallel group, by operation."""
+        return [json.loads(path.read_text()) for path in self.folder.glob("calls-*")]
+
+    def wait_until_ready(self):
+        while "ready to roll" not in self.log:
+            assert self.process.poll() is None, self.log
+            time.sleep(0.2)
+
+    def post(self, route, **body):
+        with requests.Session() as session:
+            session.trust_env = False  # No proxy.
+            return session.post(self._url + route, json=body, timeout=120, stream=True)
+
+    def generate(self, prompt, tokens):
+        """Greedy. Each token comes with the log-probabilities of the five likeliest."""
+        response = self._generate(prompt, tokens)
+        assert response.ok, response.text
+        steps = response.json()["meta_info"]["output_top_logprobs"]
+        tops = [{token: value for value, token, _ in step} for step in steps]
+        return [*zip(response.json()["output_ids"], tops, strict=True)]
+
+    def stream(self, prompt, tokens, **options):
+        """Each event, until the server has finished or gone."""
+        with suppress(requests.exceptions.ChunkedEncodingError, requests.ConnectionError):
+            response = self._generate(prompt, tokens, stream=True, **options)
+            for line in response.iter_lines(chunk_size=None):
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def _generate(self, prompt, tokens, **options):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        options |= {"return_logprob": True, "top_logprobs_num": 5}
+        return self.post("/generate", input_ids=prompt, sampling_params=sampling, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def start(model, folder, *arguments, plugin=True, stages=1, spawn=False, **orders):
+    """Two ranks a stage, on GPUs if there are enough. `orders` are for `meddling.install`.
+
+    Importing SGLang is most of a start on the CPU, so there it forks unless told to `spawn`.
+    """
+    port = free_port()
+    environment = os.environ | _OFFLINE
+    environment |= {
+        "ENGINE_TEST_ORDERS": json.dumps({"folder": str(folder), **orders}),
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",
+        "SYMFUSE_SGLANG": "1" if plugin else "",
+        "SYMFUSE_STEP_TIMEOUT": str(STEP_TIMEOUT),
+    }
+    command = [sys.executable, "-m", "engine_tests.sglang.launch", "serve", "--model-path", model]
+    command += ["--host", "127.0.0.1", "--port", port, "--nccl-port", free_port()]
+    command += ["--tp-size", 2, "--pp-size", stages]
+    command += ["--skip-tokenizer-init", "--max-total-tokens", 2048, "--max-running-requests", 8]
+    if torch.cuda.device_count() < 2 * stages:
+        environment |= _ON_THE_CPU | {"ENGINE_TEST_FORK": "" if spawn else "1"}
+        command += ["--device", "cpu", "--attention-backend", "torch_native"]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*map(str, command), *arguments],
+            cwd=Path(__file__).parents[2],
+            env=environment,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        yield Engine(process, folder, port)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def serve(*arguments, **options):
+    with start(*arguments, **options) as engine:
+        engine.wait_until_ready()
+        yield engine
