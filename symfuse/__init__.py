@@ -17,6 +17,7 @@ from symfuse.api.norms import all_reduce_rmsnorm, reduce_scatter_rmsnorm
 from symfuse.api.quant import all_gather_quant, dequantize, quantize
 from symfuse.api.warm_up import warm_up
 from symfuse.api.weights import quantize_experts
+from symfuse.fused.moe.activation import Activation
 from symfuse.fused.moe.dispatch import DispatchResult
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.routing import DispatchHandle, moe_heap_size
@@ -37,6 +38,7 @@ from symfuse.runtime.sizes import shard_range
 from symfuse.runtime.version import __version__
 
 __all__ = [
+    "Activation",
     "ColumnParallelLinear",
     "Context",
     "DispatchHandle",

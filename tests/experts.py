@@ -93,7 +93,7 @@ class Model(NamedTuple):
             # Half a step: of e4m3, or of int8, which the allowance above covers.
             allowed = allowed + exact.abs() / 16 * self.experts.dtype.is_floating_point
         assert ((seen - exact).abs() <= allowed).all()
-        return seen @ self.w2.exact().mT
+        return self.w2.apply(seen)
 
     def assert_close(self, result, exact):
         """Each row is within the last rounding of the reference.
@@ -120,6 +120,7 @@ def random_model(
     gated=True,
     activation="silu",
     smooth=False,
+    bias=False,
 ):
     layers, keywords = [], {}
     for seed, shape in enumerate([(count, inner * (1 + gated), hidden), (count, hidden, inner)], 1):
@@ -129,5 +130,9 @@ def random_model(
         if smooth:
             factors = (normal((count, 1, shape[2]), torch.float32, seed) / 2).exp().to(device)
         keywords |= {f"w{seed}": values, f"w{seed}_scale": scales, f"w{seed}_smooth": factors}
-        layers.append(Weights(*(t if t is None else t.cpu() for t in (values, scales, factors))))
+        added = keywords[f"w{seed}_bias"] = (
+            normal(shape[:2], dtype, seed).to(device) if bias else None
+        )
+        tensors = values, scales, factors, added
+        layers.append(Weights(*(t if t is None else t.cpu() for t in tensors)))
     return Model(Experts(**keywords, activation=activation), *layers, dtype)

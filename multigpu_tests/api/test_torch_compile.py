@@ -72,7 +72,9 @@ def fusions(ctx):
 
 
 def experts(ctx):
-    mlp = symfuse.Experts(*(place(ctx, random((1, n, k))) for n, k in ((32, HIDDEN), (HIDDEN, 16))))
+    w1, w2 = (place(ctx, random((1, n, k))) for n, k in ((32, HIDDEN), (HIDDEN, 16)))
+    activation = symfuse.Activation(limit=1.5, beta=1, limit_after=True)
+    mlp = symfuse.Experts(w1, w2, w2_bias=w2[..., 0].clone(), activation=activation)
 
     def run(x):
         ids, weights = (x[:, :2] > 0).int() + ctx.world_size - 2, x[:, 2:4]

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from symfuse.fused.moe.activation import OPTIONS, Activation
 from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.layers import Tensors
 from symfuse.fused.moe.routing import DispatchHandle, Routes
 from symfuse.fused.quant.formats import Quant, QuantLike
 from symfuse.fused.rows import FLOATS
@@ -79,26 +81,32 @@ class _Quant(Codec):
 
 
 class _Experts(Codec):
-    _NAMES = ("w1", "w1_scale", "w1_smooth", "w2", "w2_scale", "w2_smooth")
+    """Both layers' tensors, the activation's name and options, and whether the gate is apart."""
 
     def encode(self, value: Any) -> list[Any]:
         if value is None:
-            return [[], None]
+            return [[], None, [], False]
         tensors = []
         for layer in (value._up, value._down):
             scales = None if value.dtype in FLOATS else layer.weights.scales
-            tensors += [layer.weights.data, scales, layer.smooth]
-        return [tensors, value.activation]
+            tensors += [layer.weights.data, scales, layer.smooth, layer.bias, layer.global_scale]
+        name, numbers = value.activation, []
+        if not isinstance(name, str):  # No option can be zero in the place of None.
+            numbers = [float(getattr(name, option) or 0) for option in OPTIONS]
+            name = name.name
+        return [tensors, name, numbers, value._up.weights.storage.split != 0]
 
     def decode(self, *arguments: Any) -> Any:
-        tensors, activation = arguments
-        return activation and Experts(
-            **dict(zip(self._NAMES, tensors, strict=True)), activation=activation
-        )
+        tensors, name, numbers, apart = arguments
+        if name is None:
+            return None
+        options = {option: n for option, n in zip(OPTIONS, numbers, strict=False) if n}
+        up, down = Tensors(*tensors[:5]), Tensors(*tensors[5:])
+        return Experts._of(up, down, Activation(name, **options), apart)
 
     def decode_fake(self, *arguments: Any) -> Any:
-        tensors, activation = arguments
-        return activation and SimpleNamespace(dtype=tensors[0].dtype)
+        tensors, name, *_ = arguments
+        return name and SimpleNamespace(dtype=tensors[0].dtype)
 
 
 class _Handle(Codec):
@@ -114,7 +122,7 @@ class _Handle(Codec):
 
 
 _QUANT = _Quant("str? {}", "Tensor? {}_scale", "float? {}_fixed_scale")
-_EXPERTS = _Experts("Tensor?[] {}", "str? {}_activation")
+_EXPERTS = _Experts("Tensor?[] {}", "str? {}_activation", "float[] {}_options", "bool {}_apart")
 CODECS: dict[object, Codec] = {
     Buffer: Codec("Tensor {}"),
     Buffer | None: Codec("Tensor? {}"),

@@ -36,6 +36,8 @@ class Storage(Constant):
     """Elements in a row: the depth of the GEMM."""
     format: Format | None = None
     rows_per_scale: int = 1
+    split: int = 0
+    """If not zero, the matrix is two halves of this many rows, each with scales of its own."""
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Earlier pickles of `Experts` call the format "form"."""
@@ -49,12 +51,16 @@ class Storage(Constant):
 
     @cached_property
     def element(self) -> str:
-        """The 8-bit type in which it is multiplied, if any. fp4 is decoded first."""
+        """The 8-bit type in which it is multiplied, if any. 4-bit types are decoded first."""
         return self.format.element.name if self.format and self.packed == 1 else ""
 
     @cached_property
     def group(self) -> int:
         return self.format.group if self.format else 0
+
+    @cached_property
+    def scale_rows_per_half(self) -> int:
+        return ceil_div(self.split, self.rows_per_scale)
 
     @cached_property
     def scales_per_row(self) -> int:
@@ -142,6 +148,7 @@ def choose_blocks(
         depth = 256
     else:  # A small tile goes deeper, to keep as many bytes in flight.
         depth = (128 if m + n >= 128 or itemsize == 4 else 256 if m + n > 64 else 512) // itemsize
+    depth = max(depth, b.group)
     large = m * n >= 128 * 128
     # Small programs go two to an SM, so that one's first loads overlap the other's last.
     alone = m >= 64 and ceil_div(rows, m) * ceil_div(columns, n) * 4 <= programs * 5
@@ -173,6 +180,8 @@ def lines_from(first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> Lines:
 def matrix_of(stack: Operand, index: tl.tensor) -> Operand:
     storage = stack.storage
     scale_rows = (stack.stride + (storage.rows_per_scale - 1)) // storage.rows_per_scale
+    if storage.split != 0:
+        scale_rows = 2 * storage.scale_rows_per_half
     return Operand(
         stack.data + index * stack.stride * (storage.width // storage.packed),
         stack.scales + index * scale_rows * storage.scales_per_row,
@@ -201,7 +210,7 @@ def _load_values(
     DTYPE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """A block as `tl.dot` takes it. fp4 becomes `DTYPE`, scales included."""
+    """A block as `tl.dot` takes it. A 4-bit type becomes `DTYPE`, scales included."""
     storage = x.storage
     FORMAT: tl.constexpr = storage.format
     values = x.data
@@ -221,7 +230,7 @@ def _load_values(
         scales = _load_columns(
             x.scales, lines, step, DEPTH // storage.group, storage.scales_per_row
         )
-        block = narrow(dequantize_tile((block, scales), 1.0, FORMAT), DTYPE, ARCH)
+        block = narrow(dequantize_tile((block, widen(scales)), 1.0, FORMAT), DTYPE, ARCH)
     if ARCH.backend == "cpu":  # Its dot is right in neither fp8 nor bf16.
         if block.dtype == tl.uint8:
             block = decode(block, FORMAT.element)
@@ -231,7 +240,11 @@ def _load_values(
 
 @triton.jit
 def _load_scales(x: Operand, lines: Lines, step: tl.tensor) -> tl.tensor:
-    scales = x.scales + lines.at // x.storage.rows_per_scale * x.storage.scales_per_row
+    at = lines.at
+    if x.storage.split != 0:  # As if the first half were padded to whole blocks.
+        padded = x.storage.scale_rows_per_half * x.storage.rows_per_scale
+        at = tl.where(at < x.storage.split, at, at + (padded - x.storage.split))
+    scales = x.scales + at // x.storage.rows_per_scale * x.storage.scales_per_row
     if x.storage.group != 0:
         scales += step
     return tl.load(scales, lines.live, 0.0)
@@ -268,7 +281,7 @@ def add_gemm(
     BLOCKS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """`total + a[rows] @ b[columns].T` in fp32. Both have one type, unless `b` is fp4."""
+    """`total + a[rows] @ b[columns].T` in fp32. Both have one type, unless `b` has 4 bits."""
     DTYPE: tl.constexpr = a.data.dtype.element_ty
     STEPS: tl.constexpr = (a.storage.width + BLOCKS.depth - 1) // BLOCKS.depth
     STAGES: tl.constexpr = BLOCKS.stages

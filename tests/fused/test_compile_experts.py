@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from symfuse import shared_expert
+from symfuse import Activation, shared_expert
 from symfuse.fused.moe.experts import Experts
 from symfuse.runtime.arch import ARCHITECTURES
 from symfuse.runtime.errors import UnsupportedDeviceError
@@ -17,19 +17,36 @@ MATRIX_UNITS = {"sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma", "gfx942": "
 MATRIX_UNITS |= {"sm_80": "mma.sync", "sm_89": "mma.sync", "gfx950": "v_mfma"}
 
 
+GPT_OSS, SITU = Activation(limit=7, alpha=1.702, beta=1), Activation(gate_cap=4, up_cap=25)
+WEIGHT_ONLY = {
+    "mxfp4": (torch.uint8, 32, "silu"),
+    "gpt-oss": (torch.uint8, 32, GPT_OSS),
+    "nvfp4": (torch.float8_e4m3fn, 16, "silu"),
+    "int4": (torch.bfloat16, 32, SITU),
+}
+
+
 def empty_experts(kind, fp8):
     def layer(name, rows, width):
-        dtype, packed, scale_shape = {
-            "bf16": (torch.bfloat16, 1, None),
-            "int8": (torch.int8, 1, (2,)),
-            "channel": (fp8, 1, (2, rows, 1)),
-            "block": (fp8, 1, (2, rows // 128, width // 128)),
-            "mxfp4": (torch.uint8, 2, (2, rows, width // 32)),
+        if kind in WEIGHT_ONLY:
+            dtype, group, _ = WEIGHT_ONLY[kind]
+            return {
+                name: torch.empty(2, rows, width // 2, dtype=torch.uint8),
+                f"{name}_scale": torch.empty(2, rows, width // group, dtype=dtype),
+                f"{name}_global_scale": torch.empty(2) if kind == "nvfp4" else None,
+                f"{name}_bias": torch.empty(2, rows).bfloat16() if kind == "gpt-oss" else None,
+            }
+        dtype, scale_shape = {
+            "bf16": (torch.bfloat16, None),
+            "int8": (torch.int8, (2,)),
+            "channel": (fp8, (2, rows, 1)),
+            "block": (fp8, (2, rows // 128, width // 128)),
         }[kind]
-        scale = scale_shape and torch.empty(scale_shape, dtype=dtype if packed > 1 else None)
-        return {name: torch.empty(2, rows, width // packed, dtype=dtype), f"{name}_scale": scale}
+        scale = scale_shape and torch.empty(scale_shape)
+        return {name: torch.empty(2, rows, width, dtype=dtype), f"{name}_scale": scale}
 
-    return Experts(**layer("w1", 2 * INNER, HIDDEN), **layer("w2", HIDDEN, INNER))
+    layers = layer("w1", 2 * INNER, HIDDEN) | layer("w2", HIDDEN, INNER)
+    return Experts(**layers, activation=WEIGHT_ONLY.get(kind, ["silu"])[-1])
 
 
 def check_kernels(arch, kind, rows, use):
@@ -40,7 +57,8 @@ def check_kernels(arch, kind, rows, use):
             run_routed(x, torch.empty(2, dtype=torch.int32), experts, dtype=x.dtype)
         else:
             shared_expert(x.flatten(0, 1), experts, ctx, gather=use == "gather")
-    assert len(built) == (2 if kind in ("bf16", "mxfp4") else 4) + (use == "local")
+    plain_inputs = kind in ("bf16", *WEIGHT_ONLY)
+    assert len(built) == (2 if plain_inputs else 4) + (use == "local")
     for kernel in built:
         assert kernel.spilled == 0
         assert kernel.kernel.metadata.shared <= ARCHITECTURES[arch].shared_kib << 10
@@ -49,7 +67,7 @@ def check_kernels(arch, kind, rows, use):
         else:  # A pipelined 16-byte copy, or AMD's widest load.
             assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", kernel.assembly)
             units = MATRIX_UNITS[arch]
-            padded = arch == "sm_90" and kind not in ("bf16", "mxfp4")
+            padded = arch == "sm_90" and not plain_inputs
             if rows < 64 and arch.startswith("sm_") and not padded:
                 units = "mma.sync"
             elif (arch, kind) == ("sm_100", "int8"):
@@ -63,7 +81,7 @@ def check_kernels(arch, kind, rows, use):
         ("sm_90", "bf16", 1024, "local"),
         ("sm_90", "channel", 16, "local"),
         ("sm_90", "block", 128, "gather"),
-        ("sm_80", "mxfp4", 16, "routed"),
+        ("sm_80", "gpt-oss", 16, "routed"),
         ("sm_89", "bf16", 64, "gather"),
         ("sm_100", "bf16", 128, "routed"),
         ("gfx942", "channel", 16, "gather"),
@@ -76,7 +94,7 @@ def test_expert_kernels(arch, kind, rows, use):
 
 @pytest.mark.gpu  # It needs none, but takes minutes.
 @pytest.mark.parametrize(("rows", "use"), [(16, "local"), (128, "routed"), (1024, "gather")])
-@pytest.mark.parametrize("kind", ["bf16", "int8", "channel", "block", "mxfp4"])
+@pytest.mark.parametrize("kind", ["bf16", "int8", "channel", "block", *WEIGHT_ONLY])
 @pytest.mark.parametrize("arch", MATRIX_UNITS)
 def test_every_format_on_every_architecture(arch, kind, rows, use):
     if kind in ("channel", "block") and not ARCHITECTURES[arch].fp8:

@@ -141,7 +141,7 @@ def weights(dtype=BF16, **changes):
         (weights(w2=torch.zeros(2, 6, 4)), TypeError, "w2 has dtype"),
         (weights(FP32, w1=torch.zeros(8, 6)), ValueError, "3 dimensions"),
         (weights(FP32, w1=torch.zeros(2, 7, 6)), ValueError, r"\[E, 2I, D\]"),
-        (weights(torch.uint8), ValueError, "two fp4 a byte"),
+        (weights(torch.uint8), ValueError, "two values a byte"),
         ({"w1": torch.zeros(0, 8, 6), "w2": torch.zeros(0, 6, 4)}, ValueError, "an expert"),
         (weights(activation="relu"), ValueError, "unknown activation 'relu'"),
         (weights(w1_scale=torch.ones(2)), ValueError, "takes no w1_scale"),

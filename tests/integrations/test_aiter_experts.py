@@ -17,6 +17,14 @@ pytestmark = pytest.mark.tooling
 SIZES = {"hidden": 64, "inner": 32}
 
 
+def test_a_keyword_states_the_layout_that_a_parameter_has_lost(device):
+    x, w1, w2 = (normal(shape).to(device) for shape in [(2, 32), (1, 32, 32), (1, 32, 16)])
+    wrapped = [torch.nn.Parameter(shuffled(weight), False) for weight in (w1, w2)]
+    assert not hasattr(wrapped[0], "is_shuffled")
+    result = fused_moe_dp_share_expert(x, *wrapped, is_shuffled=True)
+    assert torch.equal(result, fused_moe_dp_share_expert(x, w1, w2))
+
+
 def shuffled(weight):
     rows, width = weight.shape[1:]
     n, k, run = torch.arange(rows)[:, None], torch.arange(width), 16 // weight.itemsize

@@ -11,6 +11,7 @@ ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x) ** 2,
 }
 
 
@@ -20,6 +21,10 @@ class Weights(NamedTuple):
     values: torch.Tensor
     scales: torch.Tensor | None = None
     smooth: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+    def apply(self, x):
+        return x @ self.exact().mT + (0 if self.bias is None else self.bias.double()[:, None])
 
     @property
     def in_blocks(self):
@@ -54,7 +59,7 @@ class Weights(NamedTuple):
 def activations(x, w1, w2, activation, dtype, given=None):
     """`[E, M, I]`, from `x [M, D]` or `[E, M, D]`."""
     x = w1.rounded_input(x.double().expand(len(w1.values), -1, -1), dtype, given)
-    h, inner = x @ w1.exact().mT, w2.exact().shape[2]
+    h, inner = w1.apply(x), w2.exact().shape[2]
     value = h[..., inner:] if h.shape[2] > inner else 1
     return (ACTIVATIONS[activation](h[..., :inner]) * value).to(dtype).double()
 
@@ -62,4 +67,4 @@ def activations(x, w1, w2, activation, dtype, given=None):
 def each_expert(x, w1, w2, activation, dtype, given=None):
     """`[E, M, D]`."""
     h = activations(x, w1, w2, activation, dtype, given)
-    return w2.rounded_input(h, dtype) @ w2.exact().mT
+    return w2.apply(w2.rounded_input(h, dtype))

@@ -1,73 +1,128 @@
 """The weights of a stack of expert MLPs."""
 
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from symfuse.fused.gemm import BLOCK, Operand, Storage
-from symfuse.fused.quant.formats import BYTE_ELEMENTS, E2M1, INT8, Format
+from symfuse.fused.moe.activation import Activation, as_activation
+from symfuse.fused.moe.layers import Layer as Layer  # Earlier pickles look for it here.
+from symfuse.fused.moe.layers import Tensors, make_layer, warn_of_copies
+from symfuse.fused.moe.parts import Part, join
+from symfuse.fused.quant.formats import BYTE_ELEMENTS, E2M1
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
+from symfuse.runtime.arch import DeviceLike, resolve_device
 from symfuse.runtime.calls import check_tensor
-from symfuse.runtime.calls.key import Composite, buffer_of
-from symfuse.runtime.sizes import ceil_div
+from symfuse.runtime.calls.key import Composite
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-
-_MXFP4 = Format(E2M1, "e8m0", 32)
-
-
-class Layer(NamedTuple):
-    """One of the two GEMMs, as the kernels take it."""
-
-    weights: Operand
-    smooth: Any
-    """A tensor, or in a request a buffer. None without smoothing."""
-
-    @property
-    def input_format(self) -> Format | None:
-        """8-bit weights meet inputs of their own type, with scales along the same groups."""
-        storage = self.weights.storage
-        return storage.format if storage.element else None
+_WORDS = torch.int32  # Eight 4-bit values each, as INT4 checkpoints have them.
 
 
 class Experts(Composite):
-    """`E` MLPs from `D` to `I` channels and back: `act(x @ w1.T) @ w2.T`.
+    """`E` MLPs from `D` to `I` channels and back: `act(x @ w1.T + w1_bias) @ w2.T + w2_bias`.
 
-    It refers to the tensors that it is given, and copies only those that are not contiguous.
+    It refers to the tensors that it is given, so calls see any update of them.
 
     Args:
         w1: `[E, 2I, D]` with the gate first, or `[E, I, D]` without a gate.
-        w2: `[E, D, I]`. Both are bf16, fp16, fp32, e4m3, int8, or MXFP4 packed in uint8.
+        w2: `[E, D, I]`. Both are bf16, fp16, fp32, e4m3, int8, or 4 bits packed in uint8 or int32.
         w1_scale, w2_scale: for weights `[E, N, K]`. e4m3 and int8 take fp32 `[E]` or `[E, N, 1]`,
-            e4m3 also `[E, N / 128, K / 128]`. MXFP4 takes e8m0 `[E, N, K / 32]`.
-        activation: "silu", "gelu" or "gelu_tanh".
+            e4m3 also `[E, N / 128, K / 128]`. 4 bits take `[E, N, K / group]`, whose type gives
+            the format: e8m0 for mxfp4, e4m3 for nvfp4, and a plain float for INT4.
+        activation: "silu", "gelu", "gelu_tanh", "relu2", or an `Activation`.
         w1_smooth, w2_smooth: `[E, 1, D]` and `[E, 1, I]`. Each multiplies its GEMM's input
             before that is quantised.
+        w1_bias, w2_bias: `[E, N]`.
+        w1_global_scale, w2_global_scale: nvfp4's, which divide. fp32 `[E]`, or for a gate and up
+            with one each, `[E, 2]`.
     """
 
     def __init__(
         self,
-        w1: torch.Tensor,
-        w2: torch.Tensor,
+        w1: Tensor,
+        w2: Tensor,
         *,
-        w1_scale: torch.Tensor | None = None,
-        w2_scale: torch.Tensor | None = None,
-        activation: str = "silu",
-        w1_smooth: torch.Tensor | None = None,
-        w2_smooth: torch.Tensor | None = None,
+        w1_scale: Tensor | None = None,
+        w2_scale: Tensor | None = None,
+        activation: str | Activation = "silu",
+        w1_smooth: Tensor | None = None,
+        w2_smooth: Tensor | None = None,
+        w1_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        w1_global_scale: Tensor | None = None,
+        w2_global_scale: Tensor | None = None,
     ) -> None:
-        check_tensor("w1", w1, None, dtypes=(*FLOATS, *BYTE_ELEMENTS, E2M1.dtype))
-        check_tensor("w2", w2, w1.device, dtypes=(w1.dtype,))
-        if activation not in ACTIVATIONS:
-            raise ValueError(
-                f"unknown activation {activation!r}: use one of {', '.join(ACTIVATIONS)}"
-            )
+        up = Tensors(w1, w1_scale, w1_smooth, w1_bias, w1_global_scale)
+        down = Tensors(w2, w2_scale, w2_smooth, w2_bias, w2_global_scale)
+        self._set_up(up, down, activation, apart=None)
+        warn_of_copies("w1", self._up)
+        warn_of_copies("w2", self._down)
+
+    @classmethod
+    def from_parts(
+        cls,
+        gate: Part,
+        up: Part,
+        down: Part,
+        *,
+        gate_scale: Part | None = None,
+        up_scale: Part | None = None,
+        down_scale: Part | None = None,
+        gate_global_scale: Part | None = None,
+        up_global_scale: Part | None = None,
+        down_global_scale: Part | None = None,
+        gate_bias: Part | None = None,
+        up_bias: Part | None = None,
+        down_bias: Part | None = None,
+        activation: str | Activation = "silu",
+        device: DeviceLike = None,
+    ) -> Self:
+        """Gated experts from a checkpoint's three projections, each with scales of its own.
+
+        Each argument is a stack with the expert first, or a list with a tensor for each expert.
+        They are copied as they are, never dequantised, to `device` or else to where they lie.
+        """
+        to = None if device is None else resolve_device(device)
+        w1: Any = join(to, gate=gate, up=up)
+        w2: Any = join(to, down=down)
+        check_tensor("gate", w1, None)
+        check_tensor("down", w2, None)
+        w1_scale = _scales_for(w1, join(to, gate_scale=gate_scale, up_scale=up_scale), 2)
+        w2_scale = _scales_for(w2, join(to, down_scale=down_scale), 1)
+        w1_global = join(to, gate_global_scale=gate_global_scale, up_global_scale=up_global_scale)
+        w2_global = join(to, down_global_scale=down_global_scale)
+        first = Tensors(
+            w1, w1_scale, None, join(to, gate_bias=gate_bias, up_bias=up_bias), w1_global
+        )
+        w2_global = None if w2_global is None else w2_global.squeeze(1)
+        second = Tensors(w2, w2_scale, None, join(to, down_bias=down_bias), w2_global)
+        experts = cls._of(first, second, activation, apart=True)
+        if not experts.gated:
+            raise ValueError(f"gate and up must be [I, D], and down [D, I]: I is {w2.shape[2]}")
+        return experts
+
+    @classmethod
+    def _of(cls, up: Tensors, down: Tensors, activation: Any, apart: bool) -> Self:
+        experts = cls.__new__(cls)
+        experts._set_up(up, down, activation, apart)
+        return experts
+
+    def _set_up(self, up: Tensors, down: Tensors, activation: Any, apart: bool | None) -> None:
+        check_tensor("w1", up.values, None, dtypes=(*FLOATS, *BYTE_ELEMENTS, E2M1.dtype, _WORDS))
+        check_tensor("w2", down.values, up.values.device, dtypes=(up.values.dtype,))
+        if up.values.dtype == _WORDS:
+            up, down = (it._replace(values=_as_bytes(it.values)) for it in (up, down))
+        w1, w2, function = up.values, down.values, as_activation(activation)
         self.count, self.hidden, self.intermediate = _sizes(w1, w2)
         self.gated = w1.shape[1] != self.intermediate
-        self.activation, self.device, self.dtype = activation, w1.device, w1.dtype
-        self._up = _layer("w1", w1, self.hidden, w1_scale, w1_smooth)
-        self._down = _layer("w2", w2, self.intermediate, w2_scale, w2_smooth)
-        self._by_cublas = w2.is_cuda and self.count == 1 and w2.dtype in FLOATS[:2]
+        if not (self.gated or function.is_plain):
+            raise ValueError(f"{function} needs a gate, so w1 must be [E, 2I, D]")
+        self.activation: str | Activation = function.name if function.is_plain else function
+        self.device, self.dtype = w1.device, w1.dtype
+        self._up = make_layer("w1", up, self.hidden, self.gated * self.intermediate, apart)
+        self._down = make_layer("w2", down, self.intermediate, 0, False)
+        is_plain = w2.dtype in FLOATS[:2] and down.bias is None
+        self._by_cublas = w2.is_cuda and self.count == 1 and is_plain
         if self._by_cublas:
             torch.cuda.current_blas_handle()  # It cannot be made while a graph is captured.
 
@@ -80,33 +135,51 @@ class Experts(Composite):
 
 def own_experts_term(experts: Experts) -> str:
     """What ranks must agree on where each has its own experts, which may be wider or smoothed."""
-    return f"{experts.count} {'gated ' * experts.gated}{experts.activation} {experts.dtype}"
+    biases = " with biases" * any(layer.bias is not None for layer in (experts._up, experts._down))
+    return f"{experts.count} {'gated ' * experts.gated}{experts.activation} {experts.dtype}{biases}"
 
 
 def experts_term(experts: Experts | None) -> str | None:
     """What ranks must agree on where all have the same experts: all but the values."""
     if experts is None:
         return None
-    layers = experts._up, experts._down
-    details = [
-        (*layer.weights.scales.shape, "smoothed" * (layer.smooth is not None)) for layer in layers
-    ]
+    kinds = "/".join(map(_layer_term, (experts._up, experts._down)))
     sizes = f"{experts.count}x{experts.hidden}x{experts.intermediate}"
-    kinds = "/".join("x".join(map(str, filter(None, layer))) for layer in details)
     return f"{sizes} {'gated ' * experts.gated}{experts.activation} {experts.dtype} ({kinds})"
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    if buffer_of("a weight", tensor).is_dense():
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(
-        tensor.detach()
+def _layer_term(layer: Layer) -> str:
+    storage = layer.weights.storage
+    details = (
+        *layer.weights.scales.shape,
+        storage.format and storage.packed > 1 and storage.format.element,
+        "apart" * bool(storage.split),
+        "smoothed" * (layer.smooth is not None),
+        "biased" * (layer.bias is not None),
     )
+    return "x".join(map(str, filter(None, details)))
 
 
-def _sizes(w1: torch.Tensor, w2: torch.Tensor) -> tuple[int, int, int]:
+def _as_bytes(words: Tensor) -> Tensor:
+    if words.dim() and words.stride(-1) == 1:
+        return words.view(torch.uint8)
+    raise ValueError(f"packed int32 weights need contiguous rows, got the strides {words.stride()}")
+
+
+def _scales_for(values: Tensor, scales: Tensor | None, parts: int) -> Tensor | None:
+    """Those of 8-bit weights in fp32, and one for each part of an expert as one for each row."""
+    if scales is None or values.dtype not in BYTE_ELEMENTS or values.dim() != 3:
+        return scales
+    if scales.dtype in (*FLOATS, torch.float8_e8m0fnu):
+        scales = scales.float()
+    if scales.dim() == 2 and scales.shape[1] in (parts, values.shape[1]):
+        return scales.repeat_interleave(values.shape[1] // scales.shape[1], 1).unsqueeze(2)
+    return scales
+
+
+def _sizes(w1: Tensor, w2: Tensor) -> tuple[int, int, int]:
     packed = 2 if w1.dtype == E2M1.dtype else 1
-    got = f"got {list(w1.shape)} and {list(w2.shape)}" + ", at two fp4 a byte" * (packed - 1)
+    got = f"got {list(w1.shape)} and {list(w2.shape)}" + ", at two values a byte" * (packed - 1)
     if w1.dim() != 3 or w2.dim() != 3:
         raise ValueError(f"w1 and w2 must have 3 dimensions, the first for the expert: {got}")
     count, hidden, inner = w2.shape[0], w2.shape[1], w2.shape[2] * packed
@@ -116,51 +189,3 @@ def _sizes(w1: torch.Tensor, w2: torch.Tensor) -> tuple[int, int, int]:
     if not w2.numel() or max(hidden, inner) > MAX_HIDDEN:
         raise ValueError(f"there must be an expert, with D and I from 1 to {MAX_HIDDEN}: {got}")
     return count, hidden, inner
-
-
-def _layer(
-    name: str,
-    weight: torch.Tensor,
-    width: int,
-    scale: torch.Tensor | None,
-    smooth: torch.Tensor | None,
-) -> Layer:
-    count, rows, _ = weight.shape
-    if smooth is not None:
-        shape = (count, 1, width)
-        check_tensor(f"{name}_smooth", smooth, weight.device, dtypes=FLOATS, shape=shape)
-        smooth = _dense(smooth)
-    weight = _dense(weight)
-    if weight.dtype in FLOATS:
-        if scale is not None:
-            raise ValueError(f"{name} is {weight.dtype}, which takes no {name}_scale")
-        return Layer(Operand(weight, weight, rows, Storage(width)), smooth)
-    if scale is None:
-        raise ValueError(f"{name} is {weight.dtype}, which needs {name}_scale")
-
-    dtypes = (torch.float8_e8m0fnu, torch.uint8) if weight.dtype == E2M1.dtype else (torch.float32,)
-    check_tensor(f"{name}_scale", scale, weight.device, dtypes=dtypes)
-    storages = _storages(weight.dtype, count, rows, width)
-    if scale.shape not in storages:
-        raise ValueError(
-            f"{name}_scale has shape {list(scale.shape)}, but for this {weight.dtype} {name} "
-            f"must be {' or '.join(str(list(shape)) for shape in storages)}"
-        )
-    return Layer(Operand(weight, _dense(scale), rows, storages[scale.shape]), smooth)
-
-
-def _storages(
-    dtype: torch.dtype, count: int, rows: int, width: int
-) -> dict[tuple[int, ...], Storage]:
-    """What each shape of scales means."""
-    if dtype == E2M1.dtype:
-        return {(count, rows, ceil_div(width, _MXFP4.group)): Storage(width, _MXFP4)}
-    element = BYTE_ELEMENTS[dtype]
-    storages: dict[tuple[int, ...], Storage] = {
-        (count,): Storage(width, Format(element, "fp32"), rows),
-        (count, rows, 1): Storage(width, Format(element, "fp32")),
-    }
-    if element is not INT8:
-        blocks = (count, ceil_div(rows, BLOCK), ceil_div(width, BLOCK))
-        storages[blocks] = Storage(width, Format(element, "fp32", BLOCK), BLOCK)
-    return storages

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.gemm import BLOCK, Operand, Storage, matrix_of
-from symfuse.fused.moe.experts import Layer
 from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
+from symfuse.fused.moe.layers import Layer
 from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
 from symfuse.fused.quant.formats import BYTE_ELEMENTS, Format
 from symfuse.fused.rows import Rows, planes_of, rows_of
@@ -110,7 +110,7 @@ def input_of(
         groups,
         rows.per_tile,
         1,
-        *(x, target, layer.smooth),
+        *(x, target, layer.smooth and plan.dense(layer.smooth)),
         SOURCE=_Planes(*planes_of(rows, x.storage.format)),
         TARGET=_Planes(*planes_of(rows, fmt)),
     )

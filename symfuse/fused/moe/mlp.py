@@ -21,11 +21,14 @@ from symfuse.fused.gemm import (
     store_tile,
     zero_tile,
 )
+from symfuse.fused.moe.activation import activate, activate_gated, as_activation
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
 from symfuse.fused.moe.inputs import as_operand, input_of
+from symfuse.fused.moe.layers import Linear
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.calls import Buffer, Group, Planner, check_tensor
+from symfuse.runtime.device.floats import widen
 from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
@@ -35,21 +38,34 @@ _SUM_COLUMNS = tl.constexpr(2048)
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        share = tl.sigmoid(x)
-    elif ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    else:  # (1 + tanh(u)) / 2 is sigmoid(2 u).
-        share = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    return x * share
+def _add_linear(
+    total: tl.tensor,
+    x: Operand,
+    rows: Lines,
+    linear: Linear,
+    columns: Lines,
+    expert: tl.tensor,
+    BLOCKS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    a, b = matrix_of(x, expert), matrix_of(linear.weights, expert)
+    channels = expert * linear.weights.stride + columns.at
+    if linear.global_scale is None:
+        total = add_gemm(total, a, rows, b, columns, BLOCKS, ARCH)
+    else:
+        at = linear.global_scale + channels // linear.rows_per_global_scale
+        factors = tl.div_rn(1.0, tl.load(at, columns.live, 1.0))
+        total += add_gemm(zero_tile(BLOCKS), a, rows, b, columns, BLOCKS, ARCH) * factors[None, :]
+    if linear.bias is not None:
+        total += widen(tl.load(linear.bias + channels, columns.live, 0))[None, :]
+    return total
 
 
 @triton.jit
 def _up_kernel(
     work: Work,
     x: Operand,
-    w1: Operand,
+    w1: Linear,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -69,13 +85,14 @@ def _up_kernel(
             column = tl.arange(0, 2 * CHANNELS)
             channel = place.column_tile * CHANNELS + column // 2
             columns = Lines(channel + column % 2 * WIDTH, channel < WIDTH)
-        a, b = matrix_of(x, place.group), matrix_of(w1, place.group)
-        tile = add_gemm(zero_tile(BLOCKS), a, rows, b, columns, BLOCKS, work.grid.arch)
+        tile = _add_linear(
+            zero_tile(BLOCKS), x, rows, w1, columns, place.group, BLOCKS, work.grid.arch
+        )
         if GATED:
             gate, value = tl.split(tl.reshape(tile, (ROWS, CHANNELS, 2)))
-            hidden = _activate(gate, ACTIVATION) * value
+            hidden = activate_gated(gate, value, ACTIVATION)
         else:
-            hidden = _activate(tile, ACTIVATION)
+            hidden = activate(tile, ACTIVATION)
         matrix = out + place.group * work.capacity * WIDTH
         store_tile(matrix, rows, channels, hidden, WIDTH, False, work.grid.arch)
 
@@ -84,7 +101,7 @@ def _up_kernel(
 def down_tile(
     hidden: Operand,
     rows: Lines,
-    w2: Operand,
+    w2: Linear,
     columns: Lines,
     first: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -94,8 +111,7 @@ def down_tile(
     """A tile of the second GEMM, summed over `EXPERTS` experts from `first` on."""
     total = zero_tile(BLOCKS)
     for i in tl.range(0, EXPERTS, disable_licm=True):
-        a, b = matrix_of(hidden, first + i), matrix_of(w2, first + i)
-        total = add_gemm(total, a, rows, b, columns, BLOCKS, ARCH)
+        total = _add_linear(total, hidden, rows, w2, columns, first + i, BLOCKS, ARCH)
     return total
 
 
@@ -103,7 +119,7 @@ def down_tile(
 def _down_kernel(
     work: Work,
     hidden: Operand,
-    w2: Operand,
+    w2: Linear,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     SUMMED: tl.constexpr,
@@ -146,11 +162,8 @@ def check_experts(name: str, experts: Experts, group: Group, dtype: torch.dtype)
     """That `experts` can run on the group's device, with activations of `dtype`."""
     if not isinstance(experts, Experts):
         raise TypeError(f"{name} must be a symfuse.Experts, got {type(experts).__name__}")
-    for layer in experts._up, experts._down:
-        for buffer in filter(lambda t: t is not None, (*layer.weights[:2], layer.smooth)):
-            check_tensor(name, buffer, group.device)
-            if not buffer.is_dense():
-                raise ValueError(f"a tensor of {name} has changed its layout: make new Experts")
+    for buffer in (*experts._up.tensors, *experts._down.tensors):
+        check_tensor(name, buffer, group.device)
     if experts.dtype in FLOATS and experts.dtype != dtype:
         raise TypeError(f"{name} has {experts.dtype} weights, but the activations are {dtype}")
     arch = group.arch
@@ -189,11 +202,11 @@ def plan_up(
     blocks = _blocks(plan, groups, rows, w1)
     launch_groups(
         *(plan, _up_kernel, groups, blocks.rows, ceil_div(w1.stride, blocks.columns)),
-        *(rows, w1, hidden),
+        *(rows, experts._up.for_kernel(plan), hidden),
         threads=blocks.threads,
         WIDTH=experts.intermediate,
         GATED=experts.gated,
-        ACTIVATION=experts.activation,
+        ACTIVATION=as_activation(experts.activation),
         BLOCKS=blocks,
     )
     return input_of(plan, experts._down, as_operand(hidden), groups, dtype)
@@ -206,7 +219,7 @@ def _plan_down(
     blocks = _blocks(plan, groups, hidden, w2, summed > 1)
     launch_groups(
         *(plan, _down_kernel, groups, blocks.rows, ceil_div(w2.stride, blocks.columns)),
-        *(hidden, w2, out),
+        *(hidden, experts._down.for_kernel(plan), out),
         threads=blocks.threads,
         WIDTH=experts.hidden,
         SUMMED=summed,

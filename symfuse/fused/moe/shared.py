@@ -18,6 +18,7 @@ from symfuse.fused.gemm import (
     tile_at,
 )
 from symfuse.fused.moe.experts import Experts, experts_term
+from symfuse.fused.moe.layers import Linear
 from symfuse.fused.moe.mlp import check_experts, down_tile, plan_shared, plan_up
 from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
@@ -40,7 +41,7 @@ def _in_buffer(buffer: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
 def _down_gather_kernel(
     frame: Frame,
     hidden: Operand,
-    w2: Operand,
+    w2: Linear,
     out: tl.tensor,
     total: tl.tensor,
     each: tl.tensor,
@@ -93,7 +94,7 @@ def _down_gather(plan: Planner, hidden: Operand, experts: Experts, out: Buffer) 
     plan.launch(
         _down_gather_kernel,
         min(blocks.tiles(each, experts.hidden), comm.programs // channels),
-        *(hidden, w2, out, len(out), each),
+        *(hidden, experts._down.for_kernel(plan), out, len(out), each),
         results=[out],
         channels=channels,
         threads=blocks.threads,

@@ -52,6 +52,8 @@ def _encode_float(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     if ELEMENT.name == "int8":
         x = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    elif ELEMENT.name == "int4":
+        x = (codes.to(tl.int32) - ELEMENT.bias).to(tl.float32)
     else:
         SIGN: tl.constexpr = 1 << (ELEMENT.bits - 1)
         codes = codes.to(tl.int32)

@@ -15,7 +15,7 @@ from symfuse.runtime.errors import UnsupportedDeviceError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Element(Constant):
-    """A quantised value's type: a small float, or int8 if it has no mantissa."""
+    """A quantised value's type: a small float, or an integer if it has no mantissa."""
 
     name: str
     dtype: torch.dtype
@@ -38,6 +38,8 @@ E4M3FN = Element("e4m3fn", torch.float8_e4m3fn, 448.0, mantissa=3, bias=7, nan=0
 E4M3FNUZ = Element("e4m3fnuz", torch.float8_e4m3fnuz, 240.0, mantissa=3, bias=8, nan=0x80)
 E2M1 = Element("e2m1", torch.uint8, 6.0, bits=4, mantissa=1, bias=1)
 INT8 = Element("int8", torch.int8, 127.0)
+INT4 = Element("int4", torch.uint8, 7.0, bits=4, bias=8)
+"""For weights only. A code stands for itself less the bias."""
 _E4M3 = {element.dtype: element for element in (E4M3FN, E4M3FNUZ)}
 BYTE_ELEMENTS = {**_E4M3, INT8.dtype: INT8}
 

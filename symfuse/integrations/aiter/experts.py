@@ -10,6 +10,7 @@ from torch import Tensor
 
 from symfuse.fused.gemm import BLOCK
 from symfuse.fused.moe.experts import Experts
+from symfuse.fused.moe.layers import Tensors
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
@@ -57,11 +58,13 @@ def _scale_shape(weight: Tensor, quant_type: QuantType) -> Sequence[int]:
 
 
 def _layer(
-    name: str, weight: Tensor, scale: Tensor | None, quant_type: QuantType
+    name: str, weight: Tensor, scale: Tensor | None, quant_type: QuantType, shuffled: bool | None
 ) -> tuple[Tensor, Tensor | None]:
     """A weight and its scale as `Experts` takes them."""
     check_tensor(name, weight, None)
-    shuffled, is_fp4 = getattr(weight, "is_shuffled", False), quant_type == QuantType.per_1x32
+    is_fp4 = quant_type == QuantType.per_1x32
+    if shuffled is None:
+        shuffled = getattr(weight, "is_shuffled", False)
     if weight.dtype == torch.float4_e2m1fn_x2:
         weight = weight.view(torch.uint8)
     dtypes = FLOATS if quant_type == QuantType.No else [torch.uint8] if is_fp4 else [*BYTE_ELEMENTS]
@@ -118,11 +121,14 @@ def fused_moe_dp_share_expert(
     dp_size: int = 1,
     dp_rank: int = 0,
     moe_buf: Tensor | None = None,
+    *,
+    is_shuffled: bool | None = None,
 ) -> Tensor:
     """Add all experts' outputs for this rank's tokens into those rows of `moe_buf`, or of zeros.
 
     `a1_scale` and `a2_scale` are smoothing factors. If `hidden_states` is quantised already,
-    `a1_scale` holds its scales instead.
+    `a1_scale` holds its scales instead. `is_shuffled` states the weights' layout. Without it, each
+    weight's attribute of that name does, which `nn.Parameter`, `to` and `detach` lose.
     """
     x, quant_type = hidden_states, QuantType(int(quant_type))
     for name, given in (("expert_mask", expert_mask), ("num_local_tokens", num_local_tokens)):
@@ -136,17 +142,10 @@ def fused_moe_dp_share_expert(
                 f"{name} must be smoothing factors [E, 1, width], got {list(factors.shape)}: "
                 "activations are quantised dynamically, and take no static scale"
             )
-    w1, w1_scale = _layer("w1", w1, w1_scale, quant_type)
-    w2, w2_scale = _layer("w2", w2, w2_scale, quant_type)
-    experts = Experts(
-        w1,
-        w2,
-        w1_scale=w1_scale,
-        w2_scale=w2_scale,
-        activation=ActivationType(int(activation)).name.lower(),
-        w1_smooth=smooth,
-        w2_smooth=a2_scale,
-    )
+    up = Tensors(*_layer("w1", w1, w1_scale, quant_type, is_shuffled), smooth, None, None)
+    down = Tensors(*_layer("w2", w2, w2_scale, quant_type, is_shuffled), a2_scale, None, None)
+    # AITER's block scales cover the joined gate and up.
+    experts = Experts._of(up, down, ActivationType(int(activation)).name.lower(), apart=False)
     if x.dim() != 2 or x.shape[1] != experts.hidden:
         raise ValueError(f"hidden_states must be [M, {experts.hidden}], got {list(x.shape)}")
     dtype = dtype or (x if moe_buf is None else moe_buf).dtype
