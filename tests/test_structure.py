@@ -93,6 +93,7 @@ def test_private_names_are_symfuses_own_or_go_through_one_module():
     assert foreign.pop("runtime.torch_private")
     assert foreign.pop("integrations.vllm.fusion") == {"_pass_context"}  # The servers' own.
     assert foreign.pop("integrations.sglang.fusion") == {"_use_aiter"}
+    assert foreign.pop("api.transformers_experts") == {"_apply_gate"}  # Transformers' own.
     assert {name: found for name, found in foreign.items() if found} == {}
 
 

@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 
-from engine_tests.vllm.models import ON_GPU
+import pytest
+
 from engine_tests.vllm.servers import GPUS, machine_variables
 
 
+@pytest.mark.gpu  # In the interpreter it takes a quarter of an hour.
 def test_every_contender_is_timed(model_folder, tmp_path):
     report, plot = tmp_path / "report.json", tmp_path / "plot.png"
     command = [
@@ -21,7 +23,7 @@ def test_every_contender_is_timed(model_folder, tmp_path):
         *["--mps"] * (GPUS == 1),
     ]
     command += ["--model", model_folder("dense"), "--rows=1,2", "--prefill=16", "--rounds=2"]
-    command += ["-n", "32" if ON_GPU else "2", "--json", report, "--plot", plot]
+    command += ["--json", report, "--plot", plot]
     done = subprocess.run(
         command, env=os.environ | machine_variables(2), capture_output=True, text=True
     )

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from symfuse.api.adapters import refuse_adapters
 from symfuse.api.context import Context
 from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
 from symfuse.fused.matmul.request import GEMM_DTYPES
@@ -43,6 +44,7 @@ class _ParallelLinear(nn.Module):
     @classmethod
     def from_linear(cls, linear: nn.Linear, ctx: Context) -> Self:
         """A copy of this rank's `shard_range` of a whole layer, which may be on any device."""
+        refuse_adapters("the layer", linear)
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear takes an nn.Linear, got {type(linear).__name__}")
 

@@ -2,42 +2,38 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from symfuse.api.adapters import has_adapter, refuse_adapters
+from symfuse.api.collectives import all_reduce
 from symfuse.api.context import Context
 from symfuse.api.experts import moe
-from symfuse.api.weights import quantize_experts
+from symfuse.api.transformers_experts import is_stack, read_mlp, read_stack
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.quant.formats import QuantLike
-from symfuse.fused.rows import FLOATS
-from symfuse.runtime.calls import check_tensor
+from symfuse.runtime.errors import SymfuseError
+from symfuse.runtime.sizes import next_power_of_2
 
-Router = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
-# Each block, and the name of its router. Others look alike, yet gate their shared expert or have
-# biases, so one that is not listed is refused rather than guessed at.
-_BLOCKS = {
+_WHOLE = {
     "DeepseekV3MoE": "gate",
     "GraniteMoeMoE": "router",
     "MixtralSparseMoeBlock": "gate",
     "Qwen3MoeSparseMoeBlock": "gate",
 }
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-}
+"""Blocks that are just a router, experts and a shared MLP, with the name of the router."""
 
 
 class MoE(nn.Module):
     """`moe` behind a router, for inference. Calling it is collective.
 
     `router(x [tokens, hidden])` returns `(topk_ids, topk_weights)`. The other arguments are
-    `moe`'s. The experts are not parameters: `to` and `state_dict` leave them out.
+    `moe`'s. Without `max_tokens` the ranks agree on one in each call, which holds the host.
+    The experts are not parameters: `to` and `state_dict` leave them out.
     """
 
     def __init__(
@@ -46,7 +42,7 @@ class MoE(nn.Module):
         experts: Experts,
         ctx: Context,
         *,
-        max_tokens: int,
+        max_tokens: int | None = None,
         shared: Experts | None = None,
         routed_scale: float = 1.0,
         quant: QuantLike | None = None,
@@ -61,46 +57,67 @@ class MoE(nn.Module):
         block: nn.Module,
         ctx: Context,
         *,
-        max_tokens: int,
+        max_tokens: int | None = None,
         quant: QuantLike | None = None,
         weight_quant: str | None = None,
     ) -> "MoE":
-        """A replacement for `block`, with copies of its router and of this rank's experts.
+        """A replacement for `block`, with copies of this rank's experts and of all else in it.
 
-        `weight_quant` is a format of `quantize_experts`, for the routed and the shared experts.
+        `block` may also be just the module of its experts. `weight_quant` is a format of
+        `quantize_experts`.
         """
-        if (name := type(block).__name__) not in _BLOCKS:
-            raise TypeError(f"block must be Transformers' {' or '.join(_BLOCKS)}, got {name}")
-        routed: Any = getattr(block, "experts", None)
-        if not hasattr(routed, "gate_up_proj") or hasattr(block, "route_tokens_to_experts"):
-            raise TypeError(f"this {name} is from an older Transformers: install 5.17 or later")
-        each, left = divmod(len(routed.down_proj), ctx.world_size)
+        name = type(block).__name__
+        routed: Any = block if is_stack(block) else getattr(block, "experts", None)
+        refuse_adapters("the block's module of experts", routed)
+        if not is_stack(routed):
+            raise TypeError(
+                "block must be a sparse MoE block of Transformers 5.17 or later whose experts are "
+                f"one stack of weights, such as DeepseekV3MoE, got {name}"
+            )
+        stack = read_stack(routed)
+        each, left = divmod(len(stack.down), ctx.world_size)
         if left:
             raise ValueError(
-                f"{ctx.world_size} ranks cannot share {len(routed.down_proj)} experts equally"
+                f"{ctx.world_size} ranks cannot share {len(stack.down)} experts equally"
             )
-        own = slice(ctx.rank * each, (ctx.rank + 1) * each)
-        w1, w2 = routed.gate_up_proj[own], routed.down_proj[own]
-        experts, shared = _copy_experts(w1, w2, routed.act_fn, ctx.device, weight_quant), None
-        mlp: Any = getattr(block, "shared_experts", None)
-        if mlp is not None and mlp.down_proj.weight.numel():
-            w1, w2 = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]), mlp.down_proj.weight
-            shared = _copy_experts(w1[None], w2[None], mlp.act_fn, ctx.device, weight_quant)
-        router = _TransformersRouter(copy.deepcopy(getattr(block, _BLOCKS[name])).to(ctx.device))
-        return cls(router, experts, ctx, max_tokens=max_tokens, shared=shared, quant=quant)
+        experts = stack.copy(
+            slice(ctx.rank * each, (ctx.rank + 1) * each), ctx.device, weight_quant
+        )
+        options: dict[str, Any] = {"max_tokens": max_tokens, "quant": quant}
+
+        mlp = getattr(block, "shared_experts", None)
+        if name in _WHOLE and not has_adapter(block) and (mlp is None or (plain := read_mlp(mlp))):
+            if mlp is not None and plain and plain.down.numel():
+                options["shared"] = plain.copy(slice(None), ctx.device, weight_quant)
+            router = copy.deepcopy(getattr(block, _WHOLE[name])).to(ctx.device)
+            return cls(_TransformersRouter(router), experts, ctx, **options)
+        return _Block(block, routed, experts, ctx, **options)
 
     @torch.no_grad()
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden_states: Tensor) -> Tensor:
         """`[..., hidden]`: this rank's tokens, which may be none."""
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        topk_ids, topk_weights = self.router(x)
+        return self._run(x, *self.router(x)).view(hidden_states.shape)
+
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor, rows_per_token: int = 1) -> Tensor:
         return moe(
-            *(x, topk_ids, topk_weights, self.experts, self.ctx),
-            max_tokens=self.max_tokens,
+            *(x, ids, weights, self.experts, self.ctx),
+            max_tokens=self._most(len(x))
+            if self.max_tokens is None
+            else rows_per_token * self.max_tokens,
             shared=self.shared,
             routed_scale=self.routed_scale,
             quant=self.quant,
-        ).view(hidden_states.shape)
+        )
+
+    def _most(self, rows: int) -> int:
+        """Of any rank, rounded up so that few plans serve all batches."""
+        if self.ctx.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise SymfuseError("a graph cannot capture a MoE without max_tokens: give it one")
+        own = torch.tensor([rows], device=self.ctx.device)
+        most = int(all_reduce(own, self.ctx, op="max"))
+        self.ctx.raise_if_failed()  # An integer cannot be NaN.
+        return next_power_of_2(max(most, 1))
 
     def extra_repr(self) -> str:
         return f"experts={self.experts}, shared={self.shared}, max_tokens={self.max_tokens}"
@@ -113,21 +130,65 @@ class _TransformersRouter(nn.Module):
         super().__init__()
         self.gate = gate
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         first, weights, last = self.gate(x)
         # Releases differ in which end has the logits.
         return last if first.is_floating_point() else first, weights
 
 
-def _copy_experts(
-    w1: torch.Tensor, w2: torch.Tensor, act_fn: object, device: torch.device, quant: str | None
-) -> Experts:
-    if (activation := _ACTIVATIONS.get(type(act_fn).__name__)) is None:
-        raise ValueError(f"the block's activation is {act_fn}, which is neither SiLU nor GELU")
-    check_tensor("the block's weight", w1, None, dtypes=FLOATS)
-    # A view would keep every rank's experts alive.
-    w1, w2 = (weight.detach().to(device, copy=True) for weight in (w1, w2))
-    if quant is None:
-        return Experts(w1, w2, activation=activation)
-    (w1, w1_scale), (w2, w2_scale) = quantize_experts(w1, quant), quantize_experts(w2, quant)
-    return Experts(w1, w2, w1_scale=w1_scale, w2_scale=w2_scale, activation=activation)
+class _Block(MoE):
+    """A copy of a block, whose own code runs around experts that are spread over the ranks."""
+
+    def __init__(
+        self, block: Any, routed: Any, experts: Experts, ctx: Context, **options: Any
+    ) -> None:
+        super().__init__(_routed_by_the_block, experts, ctx, **options)
+        spread = _Spread(self._run, routed, experts.count * ctx.world_size)
+        self.block = copy.deepcopy(block, {id(routed): spread}).to(ctx.device).eval()
+        self._is_llama4 = type(block).__name__ == "Llama4TextMoe"
+
+    @torch.no_grad()
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """As the block's own, which may take more and return more."""
+        if self._is_llama4:
+            return self._llama4(hidden_states.reshape(-1, hidden_states.shape[-1]))
+        if hidden_states.dim() != 2 or args or kwargs:
+            return self.block(hidden_states, *args, **kwargs)
+        result = self.block(hidden_states[None])  # Most insist on a batch.
+        return result.view(hidden_states.shape) if isinstance(result, Tensor) else result
+
+    def _llama4(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Its own code sends every token to every expert, scaled by a weight that is mostly 0."""
+        scores, logits = self.block.router(x)
+        ids = logits.topk(self.block.top_k, dim=1).indices
+        rows = self.block.experts.each_choice(x[:, None] * scores.gather(1, ids)[..., None], ids)
+        return self.block.shared_expert(x) + rows.sum(1), logits
+
+
+def _routed_by_the_block(x: Tensor) -> NoReturn:
+    raise TypeError("this block calls its router itself: it is among the modules of `block`")
+
+
+class _Spread(nn.Module):
+    """It stands in for a block's module of experts."""
+
+    def __init__(self, run: Callable[..., Tensor], routed: Any, count: int) -> None:
+        super().__init__()
+        self._run, self.num_experts = run, count
+        self.post_expert_norm = copy.deepcopy(getattr(routed, "post_expert_norm", None))
+        self._normalise = getattr(type(routed), "_apply_post_expert_norm", None)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        ids = top_k_index.masked_fill(top_k_index == self.num_experts, -1)  # Its "no expert".
+        if self.post_expert_norm is None or self._normalise is None:
+            return self._run(x, ids, top_k_weights).view(hidden_states.shape)
+        rows = self.each_choice(x[:, None].expand(*ids.shape, x.shape[1]), ids)
+        normed = self._normalise(self, rows.flatten(0, 1), ids.flatten()).view(rows.shape)
+        return (normed * top_k_weights[..., None]).sum(1).to(x.dtype).view(hidden_states.shape)
+
+    def each_choice(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """`[tokens, top_k, hidden]`: each row through its one expert, unweighted."""
+        flat = ids.reshape(-1, 1)
+        ones = torch.ones_like(flat, dtype=torch.float32)
+        return self._run(rows.flatten(0, 1), flat, ones, ids.shape[1]).view(rows.shape)
