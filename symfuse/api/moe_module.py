@@ -11,7 +11,6 @@ from symfuse.api.adapters import has_adapter, refuse_adapters
 from symfuse.api.collectives import all_reduce
 from symfuse.api.context import Context
 from symfuse.api.experts import moe
-from symfuse.api.transformers_experts import is_stack, read_mlp, read_stack
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.runtime.errors import SymfuseError
@@ -66,6 +65,8 @@ class MoE(nn.Module):
         `block` may also be just the module of its experts. `weight_quant` is a format of
         `quantize_experts`.
         """
+        from symfuse.api.transformers_experts import is_stack, read_mlp, read_stack
+
         name = type(block).__name__
         routed: Any = block if is_stack(block) else getattr(block, "experts", None)
         refuse_adapters("the block's module of experts", routed)
