@@ -11,11 +11,15 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import symfuse
 from multigpu_tests.census import family, listeners, mapped_files, state_of, wait_until
+from symfuse.launchers import startup
 
 pytestmark = pytest.mark.tooling
 
@@ -102,6 +106,89 @@ def test_real_launchers(job, launcher):
     # "--n" is ambiguous among torchrun's options, but it is the script's.
     assert finish([*SYMFUSE_RUN, "-n", "3", "--launcher", name, *job, "--n"], variables)[0] == 0
     check_reports(job, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "command", "stale"),
+    [
+        ("Open MPI", "mpirun --oversubscribe --allow-run-as-root", True),
+        ("Open MPI", "prterun --map-by :oversubscribe --allow-run-as-root", False),
+        ("MPICH", "mpiexec", True),
+        ("MPICH", "mpiexec -pmi-port", False),
+    ],
+)
+def test_mpi_launchers_called_directly(job, launcher, command, stale):
+    """Some tell no size. Others start in a container that has a rank of its own."""
+    variables = choose(launcher)[1] | {"PYTHONPATH": str(ROOT), "OMPI_MCA_btl": "self,vader"}
+    if not shutil.which(command.split()[0], path=variables["PATH"]):
+        pytest.skip(f"this {launcher} has no {command.split()[0]}")
+    variables |= {"RANK": "0", "WORLD_SIZE": "1"} if stale else {}
+    assert finish([*command.split(), "-n", "2", sys.executable, *job], variables)[0] == 0
+    check_reports(job, 2)
+
+
+PARENT = """
+import os, socket, subprocess, sys
+import symfuse
+
+symfuse.init(device="cpu").close()
+with socket.create_server(("127.0.0.1", 0)) as free:
+    own_port = str(free.getsockname()[1])
+for port in (own_port, os.environ["MASTER_PORT"]):
+    world = os.environ | {"WORLD_SIZE": "2", "MASTER_PORT": port}
+    ranks = [
+        subprocess.Popen([sys.executable, *sys.argv[1:]], env=world | {"RANK": r, "LOCAL_RANK": r})
+        for r in "01"
+    ]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_starts_a_job_of_its_own(job, tmp_path):
+    (tmp_path / "parent.py").write_text(PARENT)
+    assert finish([*SYMFUSE_RUN, "-n", "1", tmp_path / "parent.py", *job])[0] == 0
+    check_reports(job, 2)
+
+
+AGAIN = """
+import os, time
+import torch, torch.distributed as dist
+import symfuse
+
+rank = int(os.environ["RANK"])
+x = torch.ones(1, device=f"cuda:{rank % gpus}" if (gpus := torch.cuda.device_count()) else "cpu")
+for late in (0, 1, None):
+    dist.init_process_group("symfuse")
+    dist.all_reduce(x)
+    dist.barrier(dist.new_group())
+    dist.destroy_process_group()
+    time.sleep(0.5 * (rank == late))
+assert x.item() == 8
+"""
+
+
+@pytest.mark.slow
+def test_the_backends_default_group_is_made_again_under_torchrun(tmp_path):
+    (tmp_path / "again.py").write_text(AGAIN)
+    assert finish([*SYMFUSE_RUN, "-n", "2", tmp_path / "again.py"])[0] == 0
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("marked", "expected"), [("00", [0, 1]), ("10", [1, 0])])
+def test_ranks_that_bring_a_group_get_a_gpu_each(ctx, monkeypatch, marked, expected):
+    """Children of `mp.spawn` all inherit their parent's local rank."""
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+        monkeypatch.delenv(name, raising=False)
+    task = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": marked[ctx.rank]}
+    with (
+        mock.patch.dict(os.environ, task),
+        mock.patch.object(startup, "select_device", return_value=ctx.device) as select,
+        symfuse.init(heap_size="1MiB") as made,
+    ):
+        assert made.group is dist.group.WORLD
+    select.assert_called_once_with(None, expected[ctx.rank])
 
 
 def test_slurm_variables(job):

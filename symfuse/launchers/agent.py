@@ -9,22 +9,34 @@ import sys
 import uuid
 
 import torch.distributed as dist
-from torch.distributed import run
 
-_LOOPBACK = "127.0.0.1"
+
+def loopback() -> str:
+    """IPv4's address for this node, unless the node has IPv6 only."""
+    try:
+        socket.create_server(("127.0.0.1", 0)).close()
+    except OSError:
+        return "::1"
+    return "127.0.0.1"
 
 
 def main() -> None:
-    listener = socket.create_server((_LOOPBACK, 0))
+    from torch.distributed import run  # A rank needs only `loopback`.
+
+    host = loopback()
+    listener = socket.create_server(
+        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+    )
     store = dist.TCPStore(
-        _LOOPBACK,
+        host,
         listener.getsockname()[1],
         is_master=True,
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
-    where = [f"--master-addr={_LOOPBACK}", f"--master-port={store.port}"]
+    address = f"[{host}]" if ":" in host else host
+    where = [f"--master-addr={address}", f"--master-port={store.port}"]
     run.main(["--rdzv-backend=static", f"--rdzv-id={uuid.uuid4()}", *where, *sys.argv[1:]])
 
 

@@ -1,10 +1,19 @@
 """Which rank this process is, read from the variables that its launcher set."""
 
+import logging
 import os
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
-Rendezvous = Literal["master", "mpi", "slurm", "none"]
+from symfuse.launchers import mpi
+from symfuse.launchers.marks import Launcher, Rendezvous, is_set, launchers, set_last
+
+_UNTOLD = 0
+_SIZES = range(1, 2**31)
+_TORCHRUN = Launcher("torchrun", "master", "RANK", "WORLD_SIZE", ("LOCAL_RANK",))
+"""Containers, job scripts and many other launchers set these too."""
+_ONLY_TORCHRUNS = "TORCHELASTIC_RUN_ID"
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -18,40 +27,34 @@ class Placement:
     local_rank: int
 
 
-@dataclass(frozen=True)
-class _Launcher:
-    """The names of one launcher's variables."""
-
-    name: str
-    rendezvous: Rendezvous
-    rank: str
-    world_size: str
-    local_rank: str
-
-
-_TORCHRUN = _Launcher("torchrun", "master", "RANK", "WORLD_SIZE", "LOCAL_RANK")
-_OPEN_MPI = _Launcher(
-    "Open MPI", "mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"
-)
-_MPICH = _Launcher("MPICH", "mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
-_SLURM = _Launcher("Slurm", "slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-
-
 def launched() -> bool:
     """Whether this process is a rank under some launcher."""
-    return _innermost_launcher() is not None
+    return bool(_TORCHRUN.quote() or launchers())
 
 
 def discover() -> Placement:
-    """Read this process's placement. Without a launcher it is the only rank."""
-    launcher = _innermost_launcher()
-    if launcher is None:
-        return Placement("python", "none", rank=0, world_size=1, local_rank=0)
-    world_size = read_integer(launcher.world_size, launcher.name, range(1, 2**31))
-    rank = local_rank = read_integer(launcher.rank, launcher.name, range(world_size))
-    if os.environ.get(launcher.local_rank):
-        local_rank = read_integer(launcher.local_rank, launcher.name, range(world_size))
-    return Placement(launcher.name, launcher.rendezvous, rank, world_size, local_rank)
+    """Find this process's placement. Without a launcher it is the only rank."""
+    placement, around = _from_variables(), launchers()
+    if placement.world_size == _UNTOLD:
+        world_size, local_rank = mpi.size_and_local_rank(around[0])
+        placement = replace(placement, world_size=world_size, local_rank=local_rank)
+    if placement.world_size == 1:
+        for launcher in around:
+            if launcher.fewest_ranks() > 1 or (launcher is around[0] and not launcher.world_size):
+                _logger.warning(
+                    "symfuse: this process runs alone, though %s may have started others (%s)",
+                    *(launcher.name, launcher.quote()),
+                )
+                break
+    return placement
+
+
+def marked_local_rank() -> int | None:
+    """For a rank that has its group, and so needs neither MPI nor variables that make sense."""
+    try:
+        return _from_variables().local_rank if launched() else None
+    except ValueError:
+        return None
 
 
 def read_text(variable: str, launcher: str) -> str:
@@ -69,25 +72,53 @@ def read_integer(variable: str, launcher: str, valid: range) -> int:
     return int(text)
 
 
-def _innermost_launcher() -> _Launcher | None:
-    # A rank inherits the variables of every launcher around it. They nest in this order:
-    # torchrun runs under mpirun or srun, and mpirun starts its daemons with srun.
-    if _any_set(_TORCHRUN.rank, _TORCHRUN.world_size):
-        return _TORCHRUN
-    if _any_set(_OPEN_MPI.rank, _OPEN_MPI.world_size):
-        return _OPEN_MPI
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but it is no task of a step.
-    in_step = _any_set(_SLURM.world_size) and not _is_interactive_step()
-    # `srun --mpi=pmi2` sets PMI_RANK as well. Only MPICH's own launcher sets the local rank.
-    if _any_set(_MPICH.rank, _MPICH.world_size) and (_any_set(_MPICH.local_rank) or not in_step):
-        return _MPICH
-    return _SLURM if in_step else None
+def _from_variables() -> Placement:
+    launcher = next(iter(launchers()), None)
+    if not _TORCHRUN.quote():
+        return _read(launcher) if launcher else Placement("python", "none", 0, 1, 0)
+    if launcher is None or not is_set(launcher.rank):
+        return _read(_TORCHRUN)
+    ours, theirs = ("RANK", "WORLD_SIZE", _ONLY_TORCHRUNS), (launcher.rank, launcher.world_size)
+    size = os.environ.get("WORLD_SIZE", "")
+    if launcher.world_size:
+        fits = size in ("", os.environ.get(launcher.world_size))
+    else:
+        fits = not size.isdecimal() or int(size) >= launcher.fewest_ranks()
+    if fits and os.environ.get("RANK", "") in ("", os.environ[launcher.rank]):
+        return _read_both(launcher)
+    if launcher.fewest_ranks() == 1:
+        return _read(_TORCHRUN)
+    last = set_last(ours, theirs)
+    # As from a wrapper that makes these processes part of a larger job.
+    widened = is_set("LOCAL_RANK") and size.isdecimal() and int(size) > launcher.fewest_ranks()
+    if last is ours or (last is None and (is_set(_ONLY_TORCHRUNS) or widened)):
+        return _read(_TORCHRUN)
+    # If the size fits, so may the rank of one peer, which then looks for the others elsewhere.
+    if last is theirs and not fits:
+        return _read(launcher)
+    raise ValueError(
+        f"{launcher.name} started this process with {launcher.quote()}, but it also has "
+        f"{_TORCHRUN.quote()}: unset the variables that do not describe this job"
+    )
 
 
-def _is_interactive_step() -> bool:
-    """Whether this is a shell that `salloc` or `srun --pty` opened, or a child of one."""
-    return _any_set("SLURM_PTY_PORT") and os.environ[_SLURM.world_size] == "1"
+def _read_both(launcher: Launcher) -> Placement:
+    """Its variables and torchrun's agree, and either may lack some."""
+    own = _TORCHRUN.local_ranks if is_set("RANK") else ()
+    both = replace(
+        launcher,
+        name=_TORCHRUN.name if is_set(_ONLY_TORCHRUNS) else launcher.name,
+        world_size="WORLD_SIZE" if is_set("WORLD_SIZE") else launcher.world_size,
+        local_ranks=own + launcher.local_ranks,
+    )
+    has_master = is_set("WORLD_SIZE") and is_set("MASTER_ADDR") and is_set("MASTER_PORT")
+    return _read(replace(both, rendezvous="master") if has_master else both)
 
 
-def _any_set(*variables: str) -> bool:
-    return any(os.environ.get(variable) for variable in variables)
+def _read(launcher: Launcher) -> Placement:
+    name = launcher.name
+    world_size = read_integer(launcher.world_size, name, _SIZES) if launcher.world_size else _UNTOLD
+    ranks = range(world_size or _SIZES[-1])
+    rank = read_integer(launcher.rank, name, ranks)
+    local = next(filter(is_set, launcher.local_ranks), launcher.rank)
+    return Placement(name, launcher.rendezvous, rank, world_size, read_integer(local, name, ranks))

@@ -1,52 +1,54 @@
 """The store through which the ranks of a job first meet."""
 
 import contextlib
-import itertools
+import errno
 import json
 import os
 import re
 import socket
-import sys
-import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import NamedTuple
 
 import torch.distributed as dist
 
+from symfuse.launchers import mpi
+from symfuse.launchers.agent import loopback
 from symfuse.launchers.discovery import Placement, read_integer, read_text
+from symfuse.launchers.session import open_session
 from symfuse.runtime.errors import PeerTimeoutError
 
-_LOOPBACK = "127.0.0.1"
-
 _LINGER_SECONDS = 10
-_TEXT_BYTES = 256  # the longest host name
 _PORTS = range(1, 2**16)
 _SLURM_PORTS = range(20000, 30000)  # below the ports that Linux hands to outgoing connections
 
-# The store stays open for the life of the process. If rank 0 closed it with a context, a faster
+
+class _Connection(NamedTuple):
+    store: dist.Store
+    serves: bool = False
+
+
+# They stay open for the life of the process. If rank 0 closed one with a context, a faster
 # peer's next init() could reach the old server just before it went away.
-_store: dist.Store | None = None
-_meetings = itertools.count()
+_connections: dict[object, _Connection] = {}
 
 
 @contextlib.contextmanager
 def meeting(placement: Placement, timeout: float) -> Iterator[dist.Store]:
     """Yield a store that all ranks share, free of any key from an earlier meeting."""
-    global _store
-    if _store is None:
-        _store = _connect(placement, timedelta(seconds=timeout))
-    _store.set_timeout(timedelta(seconds=timeout))
-    # torchrun's own store also outlives the ranks that it restarts.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"symfuse/{attempt}/{next(_meetings)}", _store)
+    job = os.getpid(), placement, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if job not in _connections:
+        _connections[job] = _connect(placement, timedelta(seconds=timeout))
+    whole, serves = _connections[job]
+    whole.set_timeout(timedelta(seconds=timeout))
+    store = open_session(whole, placement.rank, placement.world_size, timeout)
     try:
         yield store
     finally:
         # The server dies with rank 0, which therefore leaves last. A dead peer is no new error.
         with contextlib.suppress(dist.DistError):
             store.set(f"left/{placement.rank}", "")
-            if _serves(placement):
+            if serves:
                 keys = [f"left/{rank}" for rank in range(placement.world_size)]
                 store.wait(keys, timedelta(seconds=min(timeout, _LINGER_SECONDS)))
 
@@ -72,22 +74,31 @@ def roll_call(
     return [json.loads(store.get(key)) for key in keys]
 
 
-def _serves(placement: Placement) -> bool:
-    by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return placement.rank == 0 and not by_torchrun
-
-
-def _connect(placement: Placement, timeout: timedelta) -> dist.Store:
+def _connect(placement: Placement, timeout: timedelta) -> _Connection:
     if placement.world_size == 1:
-        return dist.HashStore()
+        return _Connection(dist.HashStore())
     if placement.rendezvous == "mpi":
-        return _connect_through_mpi(placement, timeout)
+        return _Connection(_connect_through_mpi(placement, timeout), placement.rank == 0)
     if placement.rendezvous == "slurm":
         host, port = _slurm_address()
     else:
         host = read_text("MASTER_ADDR", placement.launcher)
         port = read_integer("MASTER_PORT", placement.launcher, _PORTS)
-    return _serve(host, port, timeout) if _serves(placement) else _join(host, port, timeout)
+    host = loopback() if host == "localhost" else host.strip("[]")
+    if placement.rank == 0 and not _torchrun_serves(host, port, timeout):
+        return _Connection(_serve(host, port, timeout), serves=True)
+    return _Connection(_join(host, port, timeout))
+
+
+def _torchrun_serves(host: str, port: int, timeout: timedelta) -> bool:
+    """A job that one of torchrun's ranks starts inherits the variable, but has its own port."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return False
+    try:
+        socket.create_connection((host, port), timeout.total_seconds()).close()
+    except OSError:  # torchrun listens before it starts any rank.
+        return False
+    return True
 
 
 def _join(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
@@ -99,15 +110,20 @@ def _join(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
 
 def _serve(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
     """Start the store's server. Left to itself, it would listen on every interface."""
-    local = host in (_LOOPBACK, "localhost")
+    everywhere = host not in ("127.0.0.1", "::1")
+    own = loopback() if everywhere else host
+    both = everywhere and socket.has_dualstack_ipv6()
     try:
-        listener = socket.create_server((_LOOPBACK if local else "", port))
+        listener = socket.create_server(
+            ("" if everywhere else own, port),
+            family=socket.AF_INET6 if both or ":" in own else socket.AF_INET,
+            dualstack_ipv6=both,
+        )
     except OSError as error:
-        raise OSError(
-            error.errno, f"rank 0 cannot listen on port {port}; set MASTER_PORT to a free one"
-        ) from error
+        cause = "set MASTER_PORT to a free one" if error.errno == errno.EADDRINUSE else error
+        raise OSError(error.errno, f"rank 0 cannot listen on port {port}; {cause}") from error
     return dist.TCPStore(
-        _LOOPBACK,
+        own,
         listener.getsockname()[1],
         is_master=True,
         timeout=timeout,
@@ -121,7 +137,7 @@ def _slurm_address() -> tuple[str, int]:
     host = os.environ.get("MASTER_ADDR")
     if not host:
         single_node = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
-        host = _LOOPBACK if single_node else first_host(read_text("SLURM_STEP_NODELIST", "Slurm"))
+        host = loopback() if single_node else first_host(read_text("SLURM_STEP_NODELIST", "Slurm"))
     if os.environ.get("MASTER_PORT"):
         return host, read_integer("MASTER_PORT", "Slurm", _PORTS)
     job = read_integer("SLURM_JOB_ID", "Slurm", range(2**32))
@@ -136,49 +152,11 @@ def first_host(nodes: str) -> str:
 
 
 def _connect_through_mpi(placement: Placement, timeout: timedelta) -> dist.Store:
-    mpi = _import_mpi(placement)
-    world = mpi.COMM_WORLD
-    # MPI's blocking calls have no deadline, so first make sure that every rank is here.
-    arrived, deadline = world.Ibarrier(), time.monotonic() + timeout.total_seconds()
-    while not arrived.Test():
-        if time.monotonic() > deadline:
-            raise PeerTimeoutError(f"init: timed out waiting for all {world.size} MPI ranks")
-        time.sleep(0.005)
-    hosts = _gather_text(world, socket.gethostname())
-    host = _LOOPBACK if len(set(hosts)) == 1 else hosts[0]
+    world = mpi.await_world(
+        placement.launcher, placement.rank, placement.world_size, timeout.total_seconds()
+    )
+    hosts = mpi.gather_text(world, socket.gethostname())
+    host = loopback() if len(set(hosts)) == 1 else hosts[0]
     store = _serve(host, 0, timeout) if placement.rank == 0 else None
-    port = _gather_text(world, "" if store is None else str(store.port))[0]
+    port = mpi.gather_text(world, "" if store is None else str(store.port))[0]
     return _join(host, int(port), timeout) if store is None else store
-
-
-def _gather_text(world: Any, text: str) -> list[str]:
-    """mpi4py's `allgather`, in lower case, would unpickle what the peers send."""
-    texts = bytearray(_TEXT_BYTES * world.size)
-    world.Allgather(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES), texts)
-    return [texts[i : i + _TEXT_BYTES].decode().strip() for i in range(0, len(texts), _TEXT_BYTES)]
-
-
-def _import_mpi(placement: Placement) -> Any:
-    try:
-        from mpi4py import MPI, run
-    except (ImportError, RuntimeError) as error:  # the latter: it found no MPI library
-        raise ImportError(
-            f"ranks started by {placement.launcher} meet through mpi4py, which cannot be imported. "
-            "Install it (`pip install mpi4py`, or symfuse's `mpi` extra), or use torchrun."
-        ) from error
-    if MPI.COMM_WORLD.size != placement.world_size:
-        raise RuntimeError(
-            f"{placement.launcher} started {placement.world_size} ranks, but mpi4py sees "
-            f"{MPI.COMM_WORLD.size}: it loaded {MPI.get_vendor()[0]}, and must load the library "
-            "that belongs to this mpirun. MPI4PY_LIBMPI can name it."
-        )
-
-    # A rank that crashes would wait for its peers in MPI_Finalize. Have it abort the job instead.
-    report = sys.excepthook
-
-    def report_and_abort(*exception: Any) -> None:
-        report(*exception)
-        run.set_abort_status(1)
-
-    sys.excepthook = report_and_abort
-    return MPI

@@ -19,6 +19,12 @@ LAUNCHERS = ("torchrun", "mpirun")
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 
+# A scheduler has preset these, or this process is itself one of torchrun's ranks.
+_OF_ANOTHER_JOB = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+)
+
 # Left to themselves, these libraries listen on the node's other interfaces too.
 _ON_ONE_HOST = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -75,8 +81,7 @@ def _mpirun(ranks: int) -> list[str]:
 
 def environment_for(ranks: int) -> dict[str, str]:
     environment = _ON_ONE_HOST | dict(os.environ)
-    # Cluster schedulers preset these, and they would outrank mpirun's variables.
-    for variable in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+    for variable in _OF_ANOTHER_JOB:
         environment.pop(variable, None)
     environment.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks)))
     root = Path(__file__).parents[2]

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from symfuse.api.context import Context
-from symfuse.launchers.discovery import Placement, discover, launched
+from symfuse.launchers.discovery import Placement, discover, marked_local_rank
 from symfuse.launchers.rendezvous import excuse, meeting, roll_call
 from symfuse.runtime.errors import UnsupportedDeviceError
-from symfuse.runtime.launch.compiler import start_hashing_triton
+from symfuse.runtime.startup.rendezvous import Rendezvous
 
 
 def init(
@@ -37,12 +37,14 @@ def init(
     """
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    placement = discover()
-    # Ranks from torch.multiprocessing bring a process group but no variables.
-    spawned = dist.is_initialized() and not launched()
-    device = select_device(device, dist.get_rank() if spawned else placement.local_rank)
     with contextlib.ExitStack() as cleanup:
-        store = cleanup.enter_context(_using_default_group(placement, device, timeout))
+        if dist.is_initialized() and dist.group.WORLD not in _shared:
+            store, device = None, select_device(device, _local_rank_in(dist.group.WORLD, timeout))
+        else:
+            shared = _shared.get(dist.group.WORLD) if dist.is_initialized() else None
+            placement = shared.placement if shared else discover()
+            device = select_device(device, placement.local_rank)
+            store = cleanup.enter_context(_using_default_group(placement, device, timeout))
         ctx = Context(heap_size=heap_size, device=device, timeout=timeout, programs=programs)
         if store is not None:
             cleanup.callback(_excuse_the_dead, store, weakref.ref(ctx))
@@ -50,10 +52,21 @@ def init(
     return ctx
 
 
+def _local_rank_in(group: Any, timeout: float) -> int:
+    """The launcher's, unless this node's ranks have inherited the same one, as from `mp.spawn`."""
+    host, marked = socket.gethostname(), marked_local_rank()
+    with Rendezvous(group, timeout).step("local ranks") as step:
+        step.offer = [host, group.rank() if marked is None else marked]
+    here = {rank: local for rank, (where, local) in enumerate(step.results) if where == host}
+    distinct = len(set(here.values())) == len(here)
+    return here[group.rank()] if distinct else list(here).index(group.rank())
+
+
 @dataclass
 class _Shared:
     """A default group that `init` made."""
 
+    placement: Placement
     store: dist.Store
     end: contextlib.ExitStack
     users: int = 0
@@ -65,15 +78,13 @@ _shared: "weakref.WeakKeyDictionary[Any, _Shared]" = weakref.WeakKeyDictionary()
 @contextlib.contextmanager
 def _using_default_group(
     placement: Placement, device: torch.device, timeout: float
-) -> Iterator[dist.Store | None]:
-    """Its store, unless the group is the program's own."""
+) -> Iterator[dist.Store]:
+    """The store of the one that `init` makes, or has made."""
     if not dist.is_initialized():
         end = contextlib.ExitStack()
         store = end.enter_context(_default_group(placement, device, timeout))
-        _shared[dist.group.WORLD] = _Shared(store, end)
-    if (shared := _shared.get(dist.group.WORLD)) is None:
-        yield None
-        return
+        _shared[dist.group.WORLD] = _Shared(placement, store, end)
+    shared = _shared[dist.group.WORLD]
     shared.users += 1
     with contextlib.ExitStack() as last:
         try:
@@ -103,7 +114,6 @@ def select_device(wanted: torch.device | str | int | None, local_rank: int) -> t
     if (device.index or 0) >= gpus:
         raise UnsupportedDeviceError(f"cannot use {device}: this process sees {gpus} GPUs")
     index = local_rank % gpus if device.index is None else device.index
-    start_hashing_triton()  # Meanwhile the driver starts.
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

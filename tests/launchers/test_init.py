@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,14 @@ import torch.distributed as dist
 
 import symfuse
 from symfuse.launchers import rendezvous
+from symfuse.launchers.discovery import Placement
 
 pytestmark = pytest.mark.tooling
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(rendezvous, "_store", None)
+    monkeypatch.setattr(rendezvous, "_connections", {})
     before = dict(os.environ)
     yield
     monkeypatch.undo()
@@ -99,6 +101,50 @@ def test_an_absent_rank_is_named_and_awaited_on_loopback(monkeypatch, listener):
     sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
     listening = {local for _, local, _, state, *_ in sockets if state == "0A"}
     assert f"0100007F:{port:04X}" in listening
+
+
+def meet():
+    """Two ranks, each of them a thread."""
+
+    def attend(rank):
+        placement = Placement("torchrun", "master", rank, 2, rank)
+        with rendezvous.meeting(placement, 60) as store:
+            return rendezvous.roll_call(store, placement, {"rank": str(rank)})
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(attend, range(2))) == [[{"rank": "0"}, {"rank": "1"}]] * 2
+
+
+@pytest.mark.parametrize("host", ["::1", "[::1]"])
+def test_ranks_meet_over_ipv6(monkeypatch, host):
+    try:
+        with socket.create_server(("::1", 0), family=socket.AF_INET6) as free:
+            become_rank_0_of_2(monkeypatch, free.getsockname()[1])
+    except OSError:
+        pytest.skip("this node has no IPv6")
+    monkeypatch.setenv("MASTER_ADDR", host)
+    meet()
+
+
+@pytest.mark.parametrize("own_port", [False, True])
+def test_rank_0_serves_unless_torchrun_does(monkeypatch, listener, own_port):
+    port = listener.getsockname()[1]
+    become_rank_0_of_2(monkeypatch, port)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    if own_port:
+        listener.close()
+    else:
+        agent = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    meet()
+    assert sum(connection.serves for connection in rendezvous._connections.values()) == own_port
+    assert own_port or agent.num_keys() > 4
+
+
+def test_a_process_that_was_alone_can_join_a_job(monkeypatch, listener):
+    symfuse.init(device="cpu").close()
+    become_rank_0_of_2(monkeypatch, listener.getsockname()[1])
+    listener.close()
+    meet()
 
 
 def test_mpi_without_mpi4py_says_what_to_install(monkeypatch):
