@@ -17,6 +17,7 @@ import symfuse
 from multigpu_tests.backends import calls, symfuse_group
 from multigpu_tests.helpers import mine, output, per_rank
 from symfuse.integrations import contexts
+from symfuse.integrations.backend.group import Group
 from tests import reference
 from tests.tensors import assert_same_bits
 
@@ -392,3 +393,19 @@ def test_a_large_exchange_goes_through_nccl(ctx):
             works[0].wait()
         works[1].wait()  # It must wait for the copy back, which is on the other stream.
         assert torch.equal(got, sent)
+
+
+@pytest.mark.ranks(2)
+def test_a_group_is_made_again_on_a_store_that_has_its_old_keys(ctx):
+    """As the default group is under torchrun."""
+    for late in (0, 1, None):
+        setup = torch._C._distributed_c10d._DistributedBackendOptions()
+        setup.store = dist.PrefixStore("again", dist.group.WORLD.get_group_store())
+        setup.group_rank, setup.group_size = ctx.rank, 2
+        setup.timeout = datetime.timedelta(seconds=60)
+        group = Group(setup, None)
+        group.allreduce(x := torch.ones(1, device="cpu")).wait()
+        assert x.item() == 2
+        group.shutdown()
+        del group
+        time.sleep(0.2 * (ctx.rank == late))

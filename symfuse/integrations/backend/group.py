@@ -18,6 +18,7 @@ from symfuse.integrations.backend import collectives as serve
 from symfuse.integrations.backend.fallback import Fallback
 from symfuse.integrations.backend.work import StreamWork, Work
 from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, close_context, open_context
+from symfuse.launchers.session import open_session
 from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.key import owns_memory, tensors_in
 from symfuse.runtime.torch_private import never_compiled
@@ -90,7 +91,11 @@ def _renamed(new: str, old: str, operation: str, kernels: Callable[..., list[Ten
 class Group(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, setup: Any, nccl_options: Any) -> None:
         super().__init__(setup.group_rank, setup.group_size)  # type: ignore[call-arg]
-        self._store, self._timeout = setup.store, setup.timeout.total_seconds()
+        self._timeout = setup.timeout.total_seconds()
+        # After `destroy_process_group`, PyTorch uses the same names, and so the same keys, again.
+        self._store = setup.store = open_session(
+            setup.store, setup.group_rank, setup.group_size, self._timeout
+        )
         self.ctx: Context | None = None
         self.fallback = Fallback(setup, nccl_options)
         self.fallback.register(self)  # For what PyTorch asks of a group's backends directly.
