@@ -24,7 +24,7 @@ from multigpu_tests.nodes import needs_nccl, on_nodes, spanning
 from multigpu_tests.runtime.test_faults import SHORT, assert_faults, assert_poisoned
 from symfuse import MismatchError, PeerTimeoutError, SymfuseError, UnsupportedDeviceError
 from symfuse.comms.barrier import _meet_kernel
-from symfuse.multinode import checkpoints
+from symfuse.multinode import checkpoints, guard, nccl
 from symfuse.runtime.faults import watchdog
 from tests import reference
 from tests.formats import PER_TOKEN, as_quant, assert_same_quantized
@@ -248,6 +248,45 @@ def test_a_stray_expert_id_reaches_every_node(new_context):
     assert (
         "ranks 1, 2, counted from 0 here" in message and "rank 1's topk_ids has the id 3" in message
     )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fault", [False, True])
+def test_teardown_has_a_deadline_when_nccls_abort_blocks(new_context, monkeypatch, fault):
+    """The abort never returns, and meanwhile no wait for the device does."""
+    ctx = spanning(new_context, "ab", device="cpu")
+    own, aborting, released = ctx._executor.nodes.guard, threading.Event(), threading.Event()
+
+    def abort():
+        aborting.set()
+        released.wait(60)
+
+    def synchronize():
+        if fault or aborting.is_set():
+            released.wait(60)
+
+    monkeypatch.setattr(nccl, "_new_group", lambda *_: mock.Mock(abort=abort))
+    monkeypatch.setattr(nccl, "_ABORT_PATIENCE", 0.3)
+    monkeypatch.setattr(guard, "_DEVICE_PATIENCE", 0.2)
+    monkeypatch.setattr(guard, "_never_released", [])
+    monkeypatch.setattr(guard, "_logger", logger := mock.Mock())
+    own._network._nccl = nccl.Nccl(None, ctx.rank, 2, ctx.device, None)
+    own._device, own._provider = torch.device("cuda"), mock.Mock(synchronize=synchronize)
+    dist.barrier()
+    start = time.monotonic()
+    try:
+        if fault:
+            threading.Timer(0.1, own.fail, [PeerTimeoutError("a link is cut")]).start()
+            with pytest.raises(PeerTimeoutError, match="a link is cut"):
+                ctx.synchronize()
+        ctx.close()
+        assert aborting.wait(20) and time.monotonic() - start < 30
+        assert guard._never_released == [own] and own._local.is_open()
+        assert any("keeps its memory" in call.args[0] for call in logger.error.call_args_list)
+    finally:
+        released.set()
+        own._mapping.close()
+        own._local.close(quietly=True)
 
 
 @pytest.mark.ranks(2)

@@ -9,12 +9,13 @@ import textwrap
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
 
 import torch
 
 from symfuse.multinode import checkpoints
-from symfuse.multinode.nccl import Message
+from symfuse.multinode.nccl import Message, in_background
 from symfuse.multinode.network import Network
 from symfuse.multinode.notices import Notices
 from symfuse.multinode.roll import call_roll, name_ranks
@@ -24,15 +25,17 @@ from symfuse.runtime.faults import watchdog
 from symfuse.runtime.faults.recorder import RECORDER_BYTES, Description, Recorder
 from symfuse.runtime.faults.status import PATIENCE_AFTER_FAULT
 from symfuse.runtime.memory.cpu import HostRegion
-from symfuse.runtime.threads import Helper, wait_interruptibly
+from symfuse.runtime.threads import Helper
 
 # Seconds:
 _PERIOD = 0.05
 _PROBE_PERIOD = 1.0
 _LOG_AFTER = 1.0
 _NOTICE_PATIENCE = 1.0  # A fault's effects can arrive before the notice that explains it.
+_DEVICE_PATIENCE = 10.0  # For NCCL's kernels to stop, once it has been told to abort.
 
 _logger = logging.getLogger("symfuse.hosts")
+_never_released: list["Guard"] = []
 
 
 class Guard:
@@ -50,6 +53,8 @@ class Guard:
         self._device = comm.device
         self._dead: list[int] = []
         self._excused = -math.inf
+        self._stuck: Future[None] | None = None
+        """A wait for the device that was given up."""
 
         self._page = HostRegion(mmap.PAGESIZE)
         self._pulse = self._page.view(0, mmap.PAGESIZE).view(torch.int64).numpy()
@@ -223,10 +228,29 @@ class Guard:
                 "symfuse: rank %d's context has failed: %s", self._network.rank, self._account()
             )
 
-    def drain(self) -> None:
-        """Wait for the device. The watchdog bounds that, and so does Ctrl-C."""
-        if self._device.type != "cpu":
-            wait_interruptibly(self._provider.synchronize, self.abandon)
+    def drain(self) -> bool:
+        """Wait for the device, and tell whether it has finished.
+
+        The watchdog bounds that, and so does Ctrl-C, even if NCCL's abort stops nothing.
+        """
+        if self._device.type == "cpu":
+            return True
+        if self._stuck and not self._stuck.done():
+            return False
+        finished = in_background(self._provider.synchronize, "symfuse-synchronize")
+        try:
+            while not (self._severed or wait([finished], _PERIOD).done):
+                pass
+        except BaseException as interruption:
+            self.abandon(interruption)
+            raise
+        finally:
+            if not (finished.done() or wait([finished], _DEVICE_PATIENCE).done):
+                self._stuck = finished
+        if self._stuck is finished:
+            return False
+        finished.result()
+        return True
 
     def shut_down(self) -> None:
         """Finish queued work, and let go of the network. It waits for no peer to do the same."""
@@ -242,6 +266,19 @@ class Guard:
                 self._sever()
             self._notices.close()
             self._network.close()
-            # Its channels have failed once it is closed, so that no graph touches the pulse again.
-            with self._mapping:
-                self._local.close(quietly=True)
+            self._release()
+
+    def _release(self) -> None:
+        """Freeing memory waits for the device, as does an abort that has blocked."""
+        with suppress(RuntimeError):  # A failed device raises the same below, having let go.
+            if not self.drain():
+                _never_released.append(self)
+                _logger.error(
+                    "symfuse: rank %d's GPU is still busy %g s after NCCL was told to abort, so "
+                    "its context keeps its memory. Only ending the process frees a stuck GPU",
+                    *(self._network.rank, _DEVICE_PATIENCE),
+                )
+                return
+        # Its channels have failed once it is closed, so that no graph touches the pulse again.
+        with self._mapping:
+            self._local.close(quietly=True)

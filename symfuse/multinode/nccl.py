@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
@@ -32,6 +32,25 @@ _QUEUEING_PATIENCE = 1.0
 _ABORT_PATIENCE = 5.0
 
 
+def in_background(call: Callable[[], None], name: str) -> Future[None]:
+    """For a call that NCCL can block for ever."""
+    outcome: Future[None] = Future()
+
+    def work() -> None:
+        try:
+            call()
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    try:
+        Helper(target=work, name=name, daemon=True).start()
+    except RuntimeError:  # An interpreter that is shutting down starts no threads.
+        work()
+    return outcome
+
+
 def _new_group(store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     torch_private.set_timeout(options, limit)
@@ -59,17 +78,7 @@ class Nccl:
 
     def connect(self, neighbours: Sequence[int], timeout: float) -> None:
         """Collective. NCCL would wait for ever for a rank that has failed, so a thread waits."""
-        outcome: Future[None] = Future()
-
-        def work() -> None:
-            try:
-                self._connect(neighbours)
-            except Exception as error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(None)
-
-        Helper(target=work, name="symfuse-connect", daemon=True).start()
+        outcome = in_background(lambda: self._connect(neighbours), "symfuse-connect")
         if not wait([outcome], min(timeout + _START_UP, threading.TIMEOUT_MAX)).done:
             raise PeerTimeoutError(f"NCCL did not connect within {timeout + _START_UP:g} s")
         outcome.result()
