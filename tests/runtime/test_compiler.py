@@ -1,12 +1,16 @@
 """Triton's cache: what makes a kernel compile again, and a cache that cannot be used."""
 
+import errno
+import fcntl
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import filelock
 import pytest
 import torch
 import triton
@@ -60,38 +64,44 @@ def test_a_cache_that_cannot_be_written_is_named(cache):
         compile_it()
 
 
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_cache_without_flock_is_used_without_a_lock(cache, monkeypatch, number):
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(number, "no locks")))
+    with mock.patch.object(filelock, "FileLock", side_effect=NotImplementedError):  # As in 3.16.
+        assert compile_it().kernel == next(cache.glob("*/*.cubin")).read_bytes()
+
+
 def test_a_fault_of_the_kernel_is_not_blamed_on_the_cache(cache):
     with pytest.raises(triton.CompilationError):
         build(_kernel, (1,), {}, ARCHITECTURES["sm_90"], 32)
 
 
 KEYS = """
-import torch, triton, symfuse
+import sys, torch, triton, symfuse
 from unittest import mock
 from tests.offline import offline_context
 from tests.samples import NAMES, Sample
-keys = []
+keys = {name: [] for name in NAMES}
 with (
     offline_context("sm_90", 2) as (ctx, _),
-    mock.patch("triton.compile", lambda source, *_: keys.append(source.hash())),
+    mock.patch("triton.compile", lambda source, *_: keys[name].append(source.hash())),
     mock.patch("symfuse.runtime.launch.compiler._checked"),
     mock.patch("symfuse.runtime.launch.compiler.triton_key"),
 ):
-    for name in NAMES:
+    for name in [*NAMES][:: int(sys.argv[1])]:
         Sample(ctx, name)()
-print(*keys)
+print(*sum(keys.values(), []))
 """
 
 
-@pytest.mark.tooling
 def test_only_what_a_kernel_uses_is_in_its_key(tmp_path):
     root = Path(symfuse.__file__).parents[1]
     for package in ("symfuse", "tests"):
         shutil.copytree(root / package, tmp_path / package)
 
-    def keys():
+    def keys(order=1):
         environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
-        command = [sys.executable, "-c", KEYS]
+        command = [sys.executable, "-c", KEYS, str(order)]
         return subprocess.check_output(command, cwd=tmp_path, env=environment).split()
 
     def edit(name, old, new):
@@ -103,7 +113,7 @@ def test_only_what_a_kernel_uses_is_in_its_key(tmp_path):
     for path in (tmp_path / "symfuse").rglob("*.py"):
         if "@triton.jit" not in (text := path.read_text()):
             path.write_text(f"# An edit.\n{text}")
-    assert keys() == before and len(before) > len({*before}) > 15
+    assert keys(order=-1) == before and len(before) > len({*before}) > 15
 
     edit("runtime/device/layout.py", "INBOXES: Final = 16", "INBOXES: Final = 8")
     edit("fused/quant/formats.py", "return 2.0**-96 if", "return 2.0**-95 if")

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from symfuse.runtime.launch.compiler import start_hashing_triton
+from triton.runtime.cache import triton_key
 
 _SECONDS = 120
 
@@ -19,7 +19,7 @@ class Background:
         self._children: list[int] = []
 
     def start(self, compile_kernel: Callable[[], object]) -> None:
-        start_hashing_triton().join()
+        triton_key()  # Once, and not in each child.
         with suppress(OSError), warnings.catch_warnings():
             # Python warns that another thread's lock may hang the child. Its alarm ends it then.
             warnings.simplefilter("ignore", DeprecationWarning)

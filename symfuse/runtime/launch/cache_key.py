@@ -22,6 +22,25 @@ def hidden_inputs(kernel: Any, arguments: tuple[Any, ...]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
+def hash_callees_first(kernel: Any) -> None:
+    """Triton 3.6 hashes a function differently if one that it calls was hashed before.
+
+    The key would then depend on which kernels the process had used, and miss the cache.
+    """
+    seen = set()
+
+    def visit(function: Any) -> None:
+        seen.add(function.fn)
+        for name in _names_in(function.fn.__code__):
+            callee = function.fn.__globals__.get(name)
+            if isinstance(callee, JITCallable) and callee.fn not in seen:
+                visit(callee)
+        hash(function)
+
+    if kernel.hash is None:
+        visit(kernel)
+
+
 @cache
 def _reached_from(kernel: Any) -> list[str]:
     facts, seen, pending = set(), {kernel}, [kernel]

@@ -1,12 +1,12 @@
 """Compiling one variant of a Triton kernel, once for all the ranks that share a cache."""
 
+import fcntl
 import hashlib
 import re
 import struct
 import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,8 @@ from symfuse.runtime.arch import Arch
 from symfuse.runtime.errors import SymfuseError
 from symfuse.runtime.faults.watchdog import compiling
 from symfuse.runtime.launch.buffers import Buffer
-from symfuse.runtime.launch.cache_key import hidden_inputs
+from symfuse.runtime.launch.cache_key import hash_callees_first, hidden_inputs
 from symfuse.runtime.launch.parameters import TRITON_TYPES, Address, Pointer, Tma, like
-from symfuse.runtime.threads import Helper
 
 THREADS = 256
 """Threads per program, unless a launch says otherwise."""
@@ -37,15 +36,8 @@ _cache_folder: str | None = None
 class _Source(ASTSource):  # type: ignore[misc]
     def hash(self) -> str:
         arguments = *self.signature.values(), *self.constants.values()
+        hash_callees_first(self.fn)
         return f"{super().hash()}-{hidden_inputs(self.fn, arguments)}"
-
-
-@cache
-def start_hashing_triton() -> Helper:
-    """Triton's cache key has a hash of Triton itself, which takes most of a second."""
-    thread = Helper(target=triton_key, name="symfuse-hash", daemon=True)
-    thread.start()
-    return thread
 
 
 def build(
@@ -86,7 +78,7 @@ def build(
         # Left to itself, ptxas spills to make room for more programs than a grid ever has.
         options |= {"maxnreg": min((64 << 10) // threads, 255), "launch_pdl": arch.pdl}
     with compiling():
-        start_hashing_triton().join()  # Not under the lock, where ranks would do it in turn.
+        triton_key()  # The first takes most of a second, which ranks must not spend in turn.
         with using_the_cache(), _compile_lock(f"{source.hash()}{options}"):
             target = GPUTarget(arch.backend, chip, arch.warp_size)
             return _checked(triton.compile(source, target, options))
@@ -139,6 +131,10 @@ def _compile_lock(key: str) -> Iterator[None]:
     folder = Path(triton.knobs.cache.dir, "symfuse-locks")
     with ExitStack() as held:
         with suppress(OSError, filelock.Timeout):  # Without the lock, work is only repeated.
+            folder.mkdir(parents=True, exist_ok=True)
+            # Where this fails, some releases of filelock raise, and others wait out the timeout.
+            with (folder / "probe").open("a+") as probe:
+                fcntl.flock(probe, fcntl.LOCK_SH | fcntl.LOCK_NB)
             name = hashlib.sha256(key.encode()).hexdigest()
             held.enter_context(filelock.FileLock(folder / name, timeout=60))
         yield

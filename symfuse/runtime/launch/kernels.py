@@ -11,7 +11,6 @@ from triton.compiler import CompiledKernel
 from symfuse.runtime.arch import Arch
 from symfuse.runtime.launch import cuda_launch
 from symfuse.runtime.launch.compiler import build, using_the_cache
-from symfuse.runtime.launch.interpreter import interpret
 from symfuse.runtime.launch.parameters import (
     TRITON_TYPES,
     Places,
@@ -74,6 +73,8 @@ def _in_interpreter(
     constants: dict[str, Hashable],
     words: "array[int]",
 ) -> Callable[[int], None]:
+    from symfuse.runtime.launch.interpreter import interpret  # A GPU never needs it.
+
     return lambda _: interpret(
         kernel, programs, lambda: _interpreted(with_words(args, iter(words))), constants
     )

@@ -16,7 +16,6 @@ from symfuse.runtime.errors import MismatchError, SymfuseError
 from symfuse.runtime.faults.presence import Presence
 from symfuse.runtime.faults.status import RECORDS_BYTES, StatusPage, status_bytes, to_ns
 from symfuse.runtime.faults.watchdog import open_contexts, watching
-from symfuse.runtime.launch.compiler import start_hashing_triton
 from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.memory import provider_for
 from symfuse.runtime.memory.cpu import HostRegion, address_of, map_host_region
@@ -79,8 +78,6 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
         _check_request(size, programs)
         device = resolve_device(device_like)
         arch = arch_of(device)
-        if device.type != "cpu":
-            start_hashing_triton()
         provider = provider_for(device, arch)
         if size > provider.capacity:
             raise ValueError(
