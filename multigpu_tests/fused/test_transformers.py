@@ -28,6 +28,9 @@ REFUSED = {
 }
 IN_CI = {"GptOssMLP", "Llama4TextMoe", "Qwen3NextSparseMoeBlock"}
 
+RECENT = {"AriaTextMoELayer", "LongcatFlashMoE", "Step3p7SparseMoeBlock"}
+"""In Transformers 5.17 their experts had layouts of their own, which are refused."""
+
 EXPERTS, HIDDEN = 4, 32
 SMALL = {
     r"(moe_)?hidden_size|d_model|embed_dim|moe_latent_size": HIDDEN,
@@ -128,6 +131,8 @@ def assert_matches(layer, block, inputs, device):
     ],
 )
 def test_a_block_gives_its_own_result(ctx, name):
+    if name in RECENT:
+        pytest.importorskip("transformers", minversion="5.27")
     block = build(name)
     layer = symfuse.MoE.from_transformers(block, ctx, max_tokens=5)
     assert layer.experts.count == EXPERTS // 2

@@ -14,7 +14,10 @@ def repeat_the_device(arg_utils):
 
     def create_engine_config(args, *rest, **named):
         ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
-        os.environ.setdefault("NCCL_MAX_CTAS", str(min(128 // ranks, 32)))  # All must be resident.
+        # Ranks that wait hold their SMs, and the last one's GEMMs need whole clusters of free ones.
+        os.environ.setdefault("NCCL_MAX_CTAS", str(32 if ranks <= 2 else 48 // (ranks - 1)))
+        if ranks > 2:
+            os.environ.setdefault("SYMFUSE_PROGRAMS", str(48 // (ranks - 1)))
         args.distributed_executor_backend = "mp"  # Left to choose, it counts the GPUs.
         args._resolve_device_ids = lambda: [0] * ranks
         try:
