@@ -49,7 +49,8 @@ def test_contenders_take_turns(capsys, tmp_path, monkeypatch):
         return lineup.Launch([sys.executable, "-c", SERVER, contender, tmp_path / "turns"], {})
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setitem(lineup.ENGINES, "pytest", launch)  # Any package that is installed.
+    kind = lineup.ENGINES["vllm"]._replace(launch=launch)
+    monkeypatch.setitem(lineup.ENGINES, "pytest", kind)  # Any package that is installed.
     flags = "--engine=pytest --ranks=2 --model=shallow --rows=3 --rounds=2 --peers=nccl"
     status, output = bench(capsys, "engine", *flags.split(), "--json", tmp_path / "report.json")
     assert status == 0 and "shallow, 4 layers" in output
@@ -62,11 +63,12 @@ def test_contenders_take_turns(capsys, tmp_path, monkeypatch):
 
 
 def test_a_decode_step_is_the_difference_of_two_requests():
-    def complete(engine, batch, prompt, tokens):
+    def complete(kind, engine, batch, prompt, tokens):
         return 100 + 3 * tokens
 
     with mock.patch.object(run, "_complete", complete):
-        assert run._time(None, run.Step(model="", layers=1, phase="decode", tokens=32), 64) == 3
+        step = run.Step(model="", layers=1, phase="decode", tokens=32)
+        assert run._time(None, step, run.EngineOptions(ranks=2)) == 3
 
 
 @pytest.mark.parametrize(

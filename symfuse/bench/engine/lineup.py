@@ -1,4 +1,4 @@
-"""How each engine is started as each contender."""
+"""How each engine is started as each contender, and asked for tokens."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from symfuse.bench.engine.models import Model
+from symfuse.bench.engine.process import Engine
 
 OURS, NCCL, OWN, LIMIT = CONTENDERS = "symfuse", "nccl", "own", "limit"
 """`OWN` is the engine at its defaults, and `LIMIT` the engine with its collectives removed."""
@@ -59,5 +60,45 @@ def _vllm(contender: str, load: Load) -> Launch:
     return Launch([*VLLM_SERVE, str(load.model.folder), *flags], variables)
 
 
-ENGINES: dict[str, Callable[[str, Load], Launch]] = {"vllm": _vllm}
+def _ask_vllm(engine: Engine, prompts: list[list[int]], tokens: int) -> int:
+    request = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    return engine.post("/v1/completions", model="model", **request)["usage"]["completion_tokens"]
+
+
+def _sglang(contender: str, load: Load) -> Launch:
+    options = {
+        "model-path": load.model.folder,
+        "load-format": "dummy",
+        "tp-size": load.ranks,
+        "context-length": load.length + 8,  # It keeps a few tokens back.
+        "max-running-requests": max(load.batches),
+        "chunked-prefill-size": -1,
+        "max-total-tokens": load.cached_tokens,
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    flags += ["--cuda-graph-bs-decode", *map(str, sorted({*load.batches}))]
+    flags += ["--skip-tokenizer-init", "--disable-radix-cache"]
+    if contender in (NCCL, LIMIT):
+        flags += ["--disable-custom-all-reduce", "--enforce-disable-flashinfer-allreduce-fusion"]
+    program = ["-c", "from sglang.cli.main import main; main()"]
+    if contender == LIMIT:
+        program = ["-m", f"{__package__}.sglang_limit"]
+    variables = {"SGLANG_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+    variables["SYMFUSE_SGLANG"] = str(int(contender == OURS))
+    return Launch([sys.executable, *program, "serve", *flags], variables)
+
+
+def _ask_sglang(engine: Engine, prompts: list[list[int]], tokens: int) -> int:
+    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    answers = engine.post("/generate", input_ids=prompts, sampling_params=sampling)
+    return sum(answer["meta_info"]["completion_tokens"] for answer in answers)
+
+
+class Kind(NamedTuple):
+    launch: Callable[[str, Load], Launch]
+    ask: Callable[[Engine, list[list[int]], int], int]
+    """For that many greedy tokens after each prompt. It returns how many were made in all."""
+
+
+ENGINES = {"vllm": Kind(_vllm, _ask_vllm), "sglang": Kind(_sglang, _ask_sglang)}
 """By the name of the package."""

@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from symfuse.bench.engine.lineup import CONTENDERS, ENGINES, OURS, Load
+from symfuse.bench.engine.lineup import CONTENDERS, ENGINES, OURS, Kind, Load
 from symfuse.bench.engine.models import BUILT_IN, Model
 from symfuse.bench.engine.process import Engine, EngineError
 from symfuse.bench.engine.report import EngineReport, Step
@@ -65,7 +66,7 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
                 # Each has another place in each round, so that drift falls on all alike.
                 order = [*engines][number % len(engines) :] + [*engines][: number % len(engines)]
                 for step in steps:
-                    times = {name: _time(engines[name], step, options.calls) for name in order}
+                    times = {name: _time(engines[name], step, options) for name in order}
                     for name in engines if number else ():
                         step.times_ms.setdefault(name, []).append(times[name])
                 if options.json:
@@ -85,7 +86,7 @@ def _contenders(options: EngineOptions, model: Model, logs: Path) -> Iterator[di
     with ExitStack() as stack:
         engines = {}
         for name in dict.fromkeys([OURS, *options.peers]):
-            launch, log = ENGINES[options.engine](name, load), logs / f"{name}.log"
+            launch, log = ENGINES[options.engine].launch(name, load), logs / f"{name}.log"
             engines[name] = stack.enter_context(Engine(*launch, log, **settings))  # type: ignore[arg-type]
         for engine in engines.values():
             engine.wait_until_ready()
@@ -97,21 +98,21 @@ def _contenders(options: EngineOptions, model: Model, logs: Path) -> Iterator[di
         yield engines
 
 
-def _time(engine: Engine, step: Step, decode_steps: int) -> float:
+def _time(engine: Engine, step: Step, options: EngineOptions) -> float:
     """In milliseconds. For a decode step it is a difference, which leaves the rest out."""
+    complete = partial(_complete, ENGINES[options.engine], engine)
     if step.phase == "prefill":
-        return _complete(engine, 1, step.tokens, 1)
-    short = _complete(engine, step.tokens, _PROMPT, _LEAD)
-    return (_complete(engine, step.tokens, _PROMPT, _LEAD + decode_steps) - short) / decode_steps
+        return complete(1, step.tokens, 1)
+    short, long = (complete(step.tokens, _PROMPT, _LEAD + more) for more in (0, options.calls))
+    return (long - short) / options.calls
 
 
-def _complete(engine: Engine, batch: int, prompt: int, tokens: int) -> float:
+def _complete(kind: Kind, engine: Engine, batch: int, prompt: int, tokens: int) -> float:
     prompts = [[(7 * row + 13 * i) % 251 for i in range(prompt)] for row in range(batch)]
-    request = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     start = time.perf_counter()
-    answer = engine.post("/v1/completions", model="model", **request)
+    made = kind.ask(engine, prompts, tokens)
     seconds = time.perf_counter() - start
-    if (made := answer["usage"]["completion_tokens"]) != batch * tokens:
+    if made != batch * tokens:
         raise EngineError(f"an engine made {made} tokens, where {batch * tokens} were asked for")
     return 1e3 * seconds
 
