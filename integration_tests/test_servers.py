@@ -53,7 +53,11 @@ def test_vllm_does_not_start_if_the_plugin_cannot_load(damage, hook, tmp_path):
     "loading",
     [
         on("vllm", "from vllm.platforms import current_platform"),
-        on("sglang", "from sglang.srt.plugins import load_plugins; load_plugins()"),
+        on(
+            "sglang",
+            "from engine_tests.sglang import stand_ins; stand_ins.install(); "
+            "from sglang.srt.plugins import load_plugins; load_plugins()",
+        ),
     ],
 )
 def test_a_plugin_that_is_off_imports_nothing(loading, tmp_path):

@@ -105,13 +105,13 @@ def test_a_bad_step_timeout_is_refused_at_start_up(ctx, text):
 
 
 @pytest.mark.ranks(3)
-def test_the_last_stage_learns_in_which_step_an_earlier_one_failed(ctx):
+def test_the_stage_that_answers_learns_in_which_step_another_failed(ctx):
     fault = MismatchError("ranks disagree: " + "é" * 1000)
     check = mock.Mock(side_effect=[None, fault if ctx.rank == 1 else None])
-    pipeline = Pipeline(dist.group.WORLD, ctx.device, check)
+    pipeline = Pipeline(dist.group.WORLD, ctx.device, check, answers=2)
     first, second = pipeline.step(), pipeline.step()
     first()
-    if pipeline.is_last:
+    if ctx.rank == 2:
         with pytest.raises(MismatchError, match="in pipeline stage 1, ranks disagree: é"):
             second()
     dist.barrier()

@@ -1,9 +1,8 @@
-"""Carrying each step's verdict down a pipeline.
+"""Carrying each step's verdict to the pipeline stage that answers the callers.
 
-A stage whose collective failed passes NaN on, and the last stage would sample tokens from that.
-It cannot see the status pages of a stage on another node. So a thread of each earlier stage waits
-for the step, checks it, and tells the last stage, which needs to know only when its own results
-are on the host.
+A stage whose collective failed passes NaN on, and tokens would be sampled from that. Its status
+page may be on another node. So a thread of each other stage waits for the step, checks it, and
+tells the one that answers, which needs to know only when its own results are on the host.
 """
 
 from collections.abc import Callable
@@ -24,22 +23,25 @@ _ERRORS = {kind.__name__: kind for kind in (MismatchError, PeerTimeoutError)}
 
 class Pipeline:
     def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, check: Callable[[], None]
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        check: Callable[[], None],
+        answers: int,
     ) -> None:
-        """`group` is a Gloo group with one rank of each stage, in order."""
+        """`group` is a Gloo group with one rank of each stage. `answers` is one of them."""
         self._group, self._device, self._check = group, device, check
-        self._last = group.size() - 1
-        self.is_last = group.rank() == self._last
+        self._answers = answers
         self._steps: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
         Helper(target=self._work, name="symfuse-pipeline", daemon=True).start()
 
     def step(self) -> Callable[[], None]:
         """Every stage calls this once it has queued a forward pass.
 
-        The function that it returns raises, on the last stage, if an earlier one failed in it.
+        On the stage that answers, the function that it returns raises if another failed in it.
         """
         outcome: Future[None] = Future()
-        if self.is_last:
+        if self._group.rank() == self._answers:
             self._steps.put((self._hear, outcome))
             return outcome.result
         done = None
@@ -70,10 +72,10 @@ class Pipeline:
         except Exception as error:
             verdict = f"{type(error).__name__} {error}"
         data = bytearray(verdict.encode()[:_BYTES].ljust(_BYTES, b"\0"))
-        self._group.send([torch.frombuffer(data, dtype=torch.uint8)], self._last, _TAG).wait()
+        self._group.send([torch.frombuffer(data, dtype=torch.uint8)], self._answers, _TAG).wait()
 
     def _hear(self) -> None:
-        for stage in range(self._last):
+        for stage in {*range(self._group.size())} - {self._answers}:
             data = bytearray(_BYTES)
             self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], stage, _TAG).wait()
             if verdict := data.rstrip(b"\0").decode(errors="replace"):

@@ -7,16 +7,13 @@ A fault stays once it is posted, so a check there covers every step behind them.
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
-import torch.distributed as dist
 from sglang.srt.runtime_context import get_parallel
-from torch import Tensor
 
 from symfuse.integrations.serving.pipeline import Pipeline
 from symfuse.integrations.sglang.hooks import Hooks, Original
 from symfuse.integrations.sglang.server import server
-from symfuse.runtime.errors import SymfuseError
 
 SCHEDULER = "managers.scheduler.Scheduler"
 hooks = Hooks()
@@ -52,36 +49,15 @@ def _finish(original: Original, self: Any, batch: Any, result: Any) -> None:
         server.ready()
 
 
-class _EndsSwapped:
-    """`Pipeline` tells a group's last rank, but SGLang's first stage answers the callers."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self.size = group, group.size
-        self._ranks = [group.size() - 1, *range(1, group.size() - 1), 0]
-
-    def rank(self) -> int:
-        return self._ranks[self._group.rank()]
-
-    def send(self, tensors: list[Tensor], rank: int, tag: int) -> dist.Work:
-        return self._group.send(tensors, self._ranks[rank], tag)
-
-    def recv(self, tensors: list[Tensor], rank: int, tag: int) -> dist.Work:
-        return self._group.recv(tensors, self._ranks[rank], tag)
-
-
 @cache
 def _pipeline() -> Pipeline | None:
     parallel = get_parallel()
     if parallel.pp_size == 1 or parallel.tp_size == 1:
         return None
-    group = cast(dist.ProcessGroup, _EndsSwapped(parallel.pp_group.cpu_group))
-    return Pipeline(group, parallel.pp_group.device, server.raise_if_failed)
+    stages = parallel.pp_group
+    return Pipeline(stages.cpu_group, stages.device, server.raise_if_failed, answers=0)
 
 
 def _confirm(step: int) -> None:
-    try:
-        while _unconfirmed and _unconfirmed[0][0] <= step:
-            _unconfirmed.popleft()[1]()
-    except SymfuseError as error:
-        last = get_parallel().pp_size - 1
-        raise type(error)(str(error).replace("stage 0,", f"stage {last},", 1)) from None
+    while _unconfirmed and _unconfirmed[0][0] <= step:
+        _unconfirmed.popleft()[1]()

@@ -64,9 +64,10 @@ class _Hooks:
         server.ready(in_step=has_own_process)
         if has_own_process:
             Helper(target=_exit_after_a_fault, name="symfuse-vllm", daemon=True).start()
-        has_groups = parallel.world_size_across_dp > stages.world_size > 1
-        check = server.raise_if_failed
-        self._pipeline = Pipeline(stages.cpu_group, stages.device, check) if has_groups else None
+        self._pipeline = None
+        if parallel.world_size_across_dp > stages.world_size > 1:
+            check, last = server.raise_if_failed, stages.world_size - 1
+            self._pipeline = Pipeline(stages.cpu_group, stages.device, check, answers=last)
         return result
 
     def execute_model(self, original: Method, wrapper: Any, scheduler_output: Any) -> Any:

@@ -7,7 +7,6 @@ as eager calls. It never touches the device. Without it, every wait still ends a
 import atexit
 import logging
 import math
-import re
 import sys
 import threading
 import time
@@ -24,8 +23,13 @@ COMPILE_ALLOWANCE = 600.0
 
 _PERIOD = 0.25
 _LOG_AFTER = 1.0  # Seconds that the program has to come upon a fault by itself.
-_OTHER_COMPILERS = re.compile(
-    r"/(triton/(compiler/compiler|runtime/autotuner)|flashinfer/jit/core|utils/cpp_extension)\.py"
+_OTHER_COMPILERS = (
+    "/triton/compiler/compiler.py",
+    "/triton/runtime/autotuner.py",
+    "/torch/utils/cpp_extension.py",
+    "/flashinfer/jit/core.py",
+    "/sglang/kernels/jit/utils/compile/loader.py",
+    "/deep_gemm_wrapper/compile_utils.py",
 )
 
 _logger = logging.getLogger("symfuse")
@@ -47,8 +51,8 @@ def is_compiling() -> bool:
     if _compilations or torch_private.is_dynamo_busy():
         return True
     main = sys._current_frames().get(threading.main_thread().ident or 0)
-    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(main)}
-    return any(map(_OTHER_COMPILERS.search, files))
+    frames = traceback.walk_stack(main)
+    return any(frame.f_code.co_filename.endswith(_OTHER_COMPILERS) for frame, _ in frames)
 
 
 def open_contexts() -> int:
