@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from symfuse.doctor.checks import Finding, last_words
+from symfuse.launchers.agent import loopback
 
 _RANK = (sys.executable, "-m", "symfuse.doctor.rank")
 _TOO_SLOW = (
@@ -69,10 +70,11 @@ def self_test(device: str, ranks: int, seconds: float) -> Iterator[Finding]:
 
 
 def _environments(ranks: int) -> list[dict[str, str]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    host = loopback()
+    with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]) as probe:
         port = probe.getsockname()[1]
     common = {name: text for name, text in os.environ.items() if "TORCHELASTIC" not in name}
-    common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    common |= {"MASTER_ADDR": host, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     common |= {"OMP_NUM_THREADS": "1"}
     return [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 

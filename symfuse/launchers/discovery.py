@@ -49,10 +49,10 @@ def discover() -> Placement:
     return placement
 
 
-def marked_local_rank() -> int | None:
+def marked_placement() -> Placement | None:
     """For a rank that has its group, and so needs neither MPI nor variables that make sense."""
     try:
-        return _from_variables().local_rank if launched() else None
+        return _from_variables() if launched() else None
     except ValueError:
         return None
 

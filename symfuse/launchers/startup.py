@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import socket
 import weakref
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from symfuse.api.context import Context
-from symfuse.launchers.discovery import Placement, discover, marked_local_rank
+from symfuse.launchers.discovery import Placement, discover, marked_placement
 from symfuse.launchers.rendezvous import excuse, meeting, roll_call
 from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.startup.rendezvous import Rendezvous
@@ -54,9 +55,13 @@ def init(
 
 def _local_rank_in(group: Any, timeout: float) -> int:
     """The launcher's, unless this node's ranks have inherited the same one, as from `mp.spawn`."""
-    host, marked = socket.gethostname(), marked_local_rank()
+    if (marked := marked_placement()) is None:
+        return group.rank()
+    if marked.world_size == group.size() and multiprocessing.parent_process() is None:
+        return marked.local_rank  # With no exchange, since a peer may call `Context` instead.
+    host = socket.gethostname()
     with Rendezvous(group, timeout).step("local ranks") as step:
-        step.offer = [host, group.rank() if marked is None else marked]
+        step.offer = [host, marked.local_rank]
     here = {rank: local for rank, (where, local) in enumerate(step.results) if where == host}
     distinct = len(set(here.values())) == len(here)
     return here[group.rank()] if distinct else list(here).index(group.rank())

@@ -10,7 +10,7 @@ import torch
 
 from symfuse import UnsupportedDeviceError
 from symfuse.launchers import marks, mpi
-from symfuse.launchers.discovery import discover, launched, marked_local_rank
+from symfuse.launchers.discovery import discover, launched, marked_placement
 from symfuse.launchers.rendezvous import first_host
 from symfuse.launchers.startup import choose_backend, select_device
 
@@ -182,7 +182,7 @@ def test_one_of_several_never_runs_alone_in_silence(
 )
 def test_a_rank_with_a_group_needs_only_its_local_rank(environment, variables, expected):
     environment(variables)
-    assert marked_local_rank() == expected
+    assert getattr(marked_placement(), "local_rank", None) == expected
 
 
 @pytest.mark.parametrize(
