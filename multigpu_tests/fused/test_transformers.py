@@ -192,6 +192,30 @@ def test_an_adapter_is_applied_or_refused(ctx):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.parametrize("where", ["", "shared_experts.down_proj"])
+def test_a_forward_hook_is_kept_or_refused(ctx, where):
+    block = build("DeepseekV3MoE")
+    block.get_submodule(where).register_forward_hook(lambda module, args, out: 2 * out)
+    layer = symfuse.MoE.from_transformers(block, ctx, max_tokens=2)
+    assert_matches(layer, block, inputs_for(block, 2, 0), ctx.device)
+    with pytest.raises(TypeError, match="pass by Own's"):
+        type("Own", (symfuse.MoE,), {}).from_transformers(block, ctx)
+    block.experts.register_forward_pre_hook(lambda module, args: None)
+    with pytest.raises(TypeError, match="module of experts has a forward hook"):
+        symfuse.MoE.from_transformers(block, ctx)
+
+
+@pytest.mark.ranks(1)
+def test_the_activation_is_found_under_any_default_dtype(ctx):
+    block = build("GptOssMLP")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert symfuse.MoE.from_transformers(block, ctx).experts.activation.limit == 1.5
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.ranks(1)
 def test_an_unknown_activation_is_refused(ctx):
     block = build("Qwen3MoeSparseMoeBlock")
     block.experts.act_fn = nn.Mish()

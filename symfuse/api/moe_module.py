@@ -15,6 +15,7 @@ from symfuse.fused.moe.experts import Experts
 from symfuse.fused.quant.formats import QuantLike
 from symfuse.runtime.errors import SymfuseError
 from symfuse.runtime.sizes import next_power_of_2
+from symfuse.runtime.torch_private import has_forward_hooks
 
 Router = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -87,11 +88,17 @@ class MoE(nn.Module):
         options: dict[str, Any] = {"max_tokens": max_tokens, "quant": quant}
 
         mlp = getattr(block, "shared_experts", None)
-        if name in _WHOLE and not has_adapter(block) and (mlp is None or (plain := read_mlp(mlp))):
+        is_whole = name in _WHOLE and not has_adapter(block) and not has_forward_hooks(block)
+        if is_whole and (mlp is None or (plain := read_mlp(mlp))):
             if mlp is not None and plain and plain.down.numel():
                 options["shared"] = plain.copy(slice(None), ctx.device, weight_quant)
             router = copy.deepcopy(getattr(block, _WHOLE[name])).to(ctx.device)
             return cls(_TransformersRouter(router), experts, ctx, **options)
+        if cls is not MoE:
+            raise TypeError(
+                f"this {name} needs its own code around the experts, which would pass by "
+                f"{cls.__name__}'s: call MoE.from_transformers, and wrap the result"
+            )
         return _Block(block, routed, experts, ctx, **options)
 
     @torch.no_grad()

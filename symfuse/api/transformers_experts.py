@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from symfuse.api.adapters import refuse_adapters
 from symfuse.api.weights import quantize_experts
 from symfuse.fused.moe.activation import Activation
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.calls import check_tensor
+from symfuse.runtime.torch_private import has_forward_hooks
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -62,7 +62,11 @@ def is_stack(module: object) -> bool:
 
 
 def read_stack(module: Any) -> Stack:
-    refuse_adapters("the block's module of experts", module)
+    if any(map(has_forward_hooks, module.modules())):
+        raise TypeError(
+            "the block's module of experts has a forward hook, which symfuse would drop: "
+            "remove it, or put it on the block"
+        )
     if type(module).__name__ == "DbrxExperts":
         mlp = module.mlp
         gate, up, down = (
@@ -93,7 +97,8 @@ def read_stack(module: Any) -> Stack:
 def read_mlp(mlp: Any) -> Stack | None:
     """A plain gated MLP as one expert. None if it is anything more."""
     layers = [getattr(mlp, f"{name}_proj") for name in ("gate", "up", "down")]
-    if not all(type(layer) is nn.Linear and layer.bias is None for layer in layers):
+    is_linear = all(type(layer) is nn.Linear and layer.bias is None for layer in layers)
+    if not is_linear or any(map(has_forward_hooks, mlp.modules())):
         return None
     gate, up, down = (layer.weight[None] for layer in layers)
     return Stack(gate, up, down, _activation(mlp, _gated(mlp.act_fn)))
@@ -130,7 +135,7 @@ def _unknown_activation(module: nn.Module) -> ValueError:
 
 def _match(module: nn.Module, function: Gated) -> Activation | None:
     """Models name their options in many ways. So guess, and try each guess on their own code."""
-    sizes = torch.logspace(-2, 3, 40, device="cpu")  # Far past any limit.
+    sizes = torch.logspace(-2, 3, 40, dtype=torch.float32, device="cpu")  # Far past any limit.
     axis = torch.cat([-sizes, sizes])
     gate, up = (grid.contiguous() for grid in torch.meshgrid(axis, axis, indexing="ij"))
     theirs = function(gate, up)

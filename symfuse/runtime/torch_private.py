@@ -116,6 +116,11 @@ def is_inductor_loaded() -> bool:
     return "torch._inductor.lowering" in sys.modules
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Of its own, and not of its children."""
+    return any(_member(module, name) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
 def never_compiled(function: _F) -> _F:
     """After a graph break, Dynamo compiles each function that runs. Not this one or its callees.
 
