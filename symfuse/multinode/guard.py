@@ -237,7 +237,7 @@ class Guard:
             return True
         if self._stuck and not self._stuck.done():
             return False
-        finished = in_background(self._provider.synchronize, "symfuse-synchronize")
+        finished = in_background(self._provider.synchronize, "symfuse-synchronize", self._severed)
         try:
             while not (self._severed or wait([finished], _PERIOD).done):
                 pass

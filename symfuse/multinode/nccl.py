@@ -32,8 +32,8 @@ _QUEUEING_PATIENCE = 1.0
 _ABORT_PATIENCE = 5.0
 
 
-def in_background(call: Callable[[], None], name: str) -> Future[None]:
-    """For a call that NCCL can block for ever."""
+def in_background(call: Callable[[], None], name: str, is_stuck: bool = False) -> Future[None]:
+    """For a call that NCCL can block for ever. If it likely `is_stuck`, it never runs inline."""
     outcome: Future[None] = Future()
 
     def work() -> None:
@@ -47,7 +47,8 @@ def in_background(call: Callable[[], None], name: str) -> Future[None]:
     try:
         Helper(target=work, name=name, daemon=True).start()
     except RuntimeError:  # An interpreter that is shutting down starts no threads.
-        work()
+        if not is_stuck:
+            work()
     return outcome
 
 
