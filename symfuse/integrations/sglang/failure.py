@@ -60,5 +60,5 @@ def _report(scheduler: Any, fault: SymfuseError) -> None:
     with _socket:
         for request in {*scheduler.collect_inflight_reqs(), *latest, *scheduler.waiting_queue}:
             abort = AbortReq(rid=request.rid, finished_reason=reason)
-            scheduler.ipc_channels.send_to_tokenizer.send_output(abort, request)
+            scheduler.send_abort_output(abort, request)
     time.sleep(_DELIVERY)

@@ -46,7 +46,10 @@ def _finish(original: Original, self: Any, batch: Any, result: Any) -> None:
     original(self, batch, result)
     # SGLang may start without a forward pass. A server's first is its own warm-up request.
     if ran_the_model:
-        server.ready()
+        # With data-parallel attention, one rank may spend long on a video while the others wait.
+        server.ready(
+            in_step=get_parallel().attn_dp_size == 1 or not self.model_config.is_multimodal
+        )
 
 
 @cache

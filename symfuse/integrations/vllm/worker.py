@@ -61,7 +61,7 @@ class _Hooks:
         stages, parallel = get_pp_group(), wrapper.vllm_config.parallel_config
         # With the others, the worker is part of the user's own program.
         has_own_process = parallel.distributed_executor_backend not in ("uni", "external_launcher")
-        server.ready(in_step=has_own_process)
+        server.ready(in_step=has_own_process and not _may_drift_apart(wrapper.vllm_config))
         if has_own_process:
             Helper(target=_exit_after_a_fault, name="symfuse-vllm", daemon=True).start()
         self._pipeline = None
@@ -98,6 +98,12 @@ class _Hooks:
         if output is not None:  # Or else `sample_tokens` has the results.
             check()
         return output
+
+
+def _may_drift_apart(config: Any) -> bool:
+    """After data-parallel ranks have met for a step, each encodes and loads for its own batch."""
+    loads = config.model_config.is_multimodal_model, config.lora_config, config.kv_transfer_config
+    return config.parallel_config.data_parallel_size > 1 and any(loads)
 
 
 def _exit_after_a_fault() -> None:
