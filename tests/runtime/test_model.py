@@ -68,8 +68,8 @@ def test_the_protocols_are_right(search, settings, request):
     assert not re.search("Search not completed|too small", report)
 
 
-EARLY_READ = r"assertion violated \(*ranks\[rank\]\.(packet|staged data)_unread"
-OVERWRITTEN = r"assertion violated +!\(.*(packet|staged data)_unread"
+EARLY_READ = r"assertion violated \(*ranks\[rank\]\.(packet|staged)_unread"
+OVERWRITTEN = r"assertion violated +!\(.*(packet|staged)_unread"
 NOT_IN_THE_CALL = r"assertion violated .*\.running"
 SPOILED = r"assertion violated .*spoiled"
 DEADLOCK = "invalid end state"
