@@ -1,5 +1,6 @@
 """The two halves of a sequence-parallel block as `nn.Module`s."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -9,11 +10,12 @@ from symfuse.api.adapters import refuse_adapters
 from symfuse.api.context import Context
 from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
 from symfuse.fused.matmul.request import GEMM_DTYPES
+from symfuse.fused.rows import FLOATS
 from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.sizes import shard_range
 
 
-class _ParallelLinear(nn.Module):
+class ParallelLinear(nn.Module):
     _SPLIT: int
     """The dimension of a whole layer's weight that the ranks divide."""
 
@@ -40,6 +42,7 @@ class _ParallelLinear(nn.Module):
         self.weight = _parameter(weight, trainable)
         self.bias = None if bias is None else _parameter(bias, trainable)
         self.register_buffer("weight_scale", weight_scale)
+        self.register_load_state_dict_pre_hook(ParallelLinear._take_own_shards)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, ctx: Context) -> Self:
@@ -59,6 +62,36 @@ class _ParallelLinear(nn.Module):
         bias = None if linear.bias is None else shard(linear.bias)
         return cls(shard(linear.weight), ctx, bias=bias)
 
+    def _take_own_shards(self, state: dict[str, Any], prefix: str, *_: object) -> None:
+        """Let `load_state_dict` take the DTensors of `sharded_state_dict` too."""
+        for name in ("weight", "bias", "weight_scale"):
+            given: Any = state.get(prefix + name)
+            if not hasattr(given, "to_local") or hasattr(getattr(self, name), "to_local"):
+                continue
+            if not self._fits(given.device_mesh, *given.placements):
+                raise ValueError(
+                    f"{prefix}{name} has {given.placements} on {given.device_mesh}, but the layer "
+                    f"divides dimension {self._SPLIT} among its own {self.ctx.world_size} ranks: "
+                    "load the checkpoint into the dict that symfuse.sharded_state_dict gives"
+                )
+            state[prefix + name] = given.to_local()
+
+    def _fits(self, mesh: Any, placement: Any, *more: Any) -> bool:
+        ours = mesh.size() == self.ctx.world_size and mesh.get_local_rank(0) == self.ctx.rank
+        return not more and (placement.is_replicate() or (ours and placement.is_shard(self._SPLIT)))
+
+    def _multiply(self, gemm: Callable[..., Any], x: Tensor, options: dict[str, Any]) -> Any:
+        weight, bias, scale, device = (
+            self.weight,
+            self.bias,
+            self.weight_scale,
+            self.ctx.device.type,
+        )
+        if scale is None and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            x, weight, bias = _cast(x, dtype), _cast(weight, dtype), _cast(bias, dtype)
+        return gemm(x, weight, self.ctx, bias=bias, weight_scale=scale, **options)
+
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}, bias={self.bias is not None}, {self.ctx}"
 
@@ -67,7 +100,12 @@ def _parameter(tensor: Tensor, trainable: bool) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, trainable)
 
 
-class ColumnParallelLinear(_ParallelLinear):
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    """As autocast does for `nn.Linear`. Anything else is for the GEMM to refuse."""
+    return x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x
+
+
+class ColumnParallelLinear(ParallelLinear):
     """From this rank's rows to all rows of its own output features. Calling it is collective.
 
     `weight` is this rank's `[own features, in features]`. `bias` and `weight_scale` go with it.
@@ -77,12 +115,10 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def forward(self, x: Tensor, **options: Any) -> Any:
         """`options` are `all_gather_matmul`'s, such as `sizes` and `x_scales`."""
-        return all_gather_matmul(
-            x, self.weight, self.ctx, bias=self.bias, weight_scale=self.weight_scale, **options
-        )
+        return self._multiply(all_gather_matmul, x, options)
 
 
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """From all rows of this rank's input features to its own rows. Calling it is collective.
 
     `weight` is this rank's `[out features, own features]`. `bias` is the same on all ranks.
@@ -92,6 +128,4 @@ class RowParallelLinear(_ParallelLinear):
 
     def forward(self, x: Tensor, **options: Any) -> Any:
         """`options` are `matmul_reduce_scatter`'s, such as `norm_weight` and `residual`."""
-        return matmul_reduce_scatter(
-            x, self.weight, self.ctx, bias=self.bias, weight_scale=self.weight_scale, **options
-        )
+        return self._multiply(matmul_reduce_scatter, x, options)
