@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -23,11 +25,12 @@ each_compiler = pytest.mark.parametrize(
 
 
 @contextlib.contextmanager
-def symfuse_group(ctx, ranks=None, timeout=TIMEOUT):
+def symfuse_group(ctx, ranks=None, timeout=TIMEOUT, overlap="0"):
     """None on a rank that is not in it."""
     if ctx.device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("on a node with GPUs, the backend gives CPU tensors to Gloo")
-    group = dist.new_group(ranks, timeout, "symfuse")
+    with mock.patch.dict(os.environ, SYMFUSE_OVERLAP=overlap):
+        group = dist.new_group(ranks, timeout, "symfuse")
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         yield None
         return

@@ -66,6 +66,25 @@ def test_reductions(ctx):
         assert calls(group) == ({"all_reduce": 5, "reduce_scatter": 3}, {})
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_each_rank_scales_its_term_of_a_premul_sum(ctx, as_tensor):
+    factor = [0.5, 4.0][ctx.rank]
+    op = dist._make_nccl_premul_sum(numbered(ctx, 1, 0) + factor if as_tensor else factor)
+    total = (0.5 * numbered(ctx, 4, 0) + 4 * numbered(ctx, 4, 1)).half()
+    x, out = numbered(ctx, 4).half(), total.new_empty(2)
+    with symfuse_group(ctx) as group:
+        reduce_scatter_single(out, x, op, group)
+        assert torch.equal(out, total.chunk(2)[ctx.rank])
+        dist.reduce_scatter(out, list(x.chunk(2))[::-1], op, group)
+        assert torch.equal(out, total.chunk(2)[1 - ctx.rank])
+        dist.reduce(at_root := x.clone(), 0, op, group)
+        assert torch.equal(at_root, x if ctx.rank else total)
+        dist.all_reduce(x, op, group)
+        assert torch.equal(x, total)
+        assert calls(group) == ({"reduce_scatter": 3, "all_reduce": 1}, {})
+
+
 @pytest.mark.ranks(3)
 def test_moves(ctx):
     xs, rank = per_rank(ctx, (3, 4), torch.int16), ctx.rank
@@ -328,18 +347,34 @@ def test_bad_calls_are_refused_and_disagreement_is_caught(ctx):
 
 
 @pytest.mark.ranks(2)
-def test_the_groups_timeout_bounds_a_wait(ctx):
+@pytest.mark.parametrize("given", [pytest.param("at first", marks=pytest.mark.slow), "later"])
+@pytest.mark.filterwarnings("ignore:.*_set_pg_timeout")  # PyTorch 2.14 has a new name.
+def test_the_groups_timeout_bounds_a_wait(ctx, given):
     x = numbered(ctx, 4)
     with symfuse_group(ctx) as group:
         dist.all_reduce(x, group=group)  # No kernel is left to compile.
-    with symfuse_group(ctx, timeout=datetime.timedelta(seconds=1)) as group:
+    second = datetime.timedelta(seconds=1)
+    with symfuse_group(ctx, timeout=second if given == "at first" else 60 * second) as group:
         lent = symfuse.group_context(group)
+        if given == "later":
+            dist.distributed_c10d._set_pg_timeout(second, group)
         with pytest.raises(symfuse.PeerTimeoutError, match="waited 1 s for rank 1"):
             if ctx.rank == 0:
                 dist.all_reduce(x, group=group)
             for _ in range(3000):
                 lent.synchronize()
                 time.sleep(0.01)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.filterwarnings("ignore:.*_set_pg_timeout")
+def test_a_new_timeout_reaches_gloo_and_a_context_that_is_made_later(ctx):
+    with symfuse_group(ctx) as group:
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=77), group)
+        assert group._get_backend(torch.device("cpu")).options._timeout.seconds == 77
+        assert symfuse.group_context(group)._executor.timeout == 77
+        with pytest.raises(ValueError, match="must be positive"):
+            group.set_timeout(datetime.timedelta(0))
 
 
 @pytest.mark.gpu

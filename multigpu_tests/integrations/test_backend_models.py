@@ -1,10 +1,13 @@
 """PyTorch's parallel wrappers on the backend, with unmodified models."""
 
 import copy
+import time
 import uuid
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
@@ -48,21 +51,49 @@ def test_a_transformers_model_under_dtensor_gives_gloos_logits(ctx):
     torch.testing.assert_close(logits, model(tokens).logits)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-def test_data_parallel_gradients_are_those_of_the_whole_batch(ctx, wrapper):
+@pytest.mark.parametrize("overlap", ["0", "1"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "fsdp2 with a divide factor"])
+def test_data_parallel_gradients_are_those_of_the_whole_batch(ctx, wrapper, overlap):
     layers = torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 3)
     whole, batch = torch.nn.Sequential(*layers).to(ctx.device), torch.randn(2, 4, 6).to(ctx.device)
-    model = copy.deepcopy(whole)
-    with symfuse_group(ctx) as group:
+    model, scale = copy.deepcopy(whole), 1
+    with symfuse_group(ctx, overlap=overlap) as group:
         if wrapper == "ddp":
             model = DistributedDataParallel(model, process_group=group)
         else:
             fully_shard(model, mesh=mesh_of(group, ctx.device))
+        if "factor" in wrapper:
+            model.set_gradient_divide_factor(8.0)
+            scale = 2 / 8
         for _ in range(2):  # DDP rebuilds its buckets in the second step.
-            whole(batch).square().mean().backward()
+            (scale * whole(batch).square().mean()).backward()
             model(batch[ctx.rank]).square().mean().backward()
         ours, theirs = calls(group)
         assert ours["all_reduce" if wrapper == "ddp" else "reduce_scatter"] == 2 and not theirs
         for parameter, expected in zip(model.parameters(), whole.parameters(), strict=True):
             gradient = parameter.grad if wrapper == "ddp" else parameter.grad.full_tensor()
             torch.testing.assert_close(gradient, expected.grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*existing checkpoint")
+@pytest.mark.parametrize("saves", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_training_goes_on_while_a_checkpoint_is_saved(ctx, tmp_path, saves):
+    model, x = torch.nn.Linear(6, 4).to(ctx.device), torch.randn(4, 6).to(ctx.device)
+    with symfuse_group(ctx) as group:
+        fully_shard(model, mesh=mesh_of(group, ctx.device))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for late in range(saves):
+            before, deadline = model.weight.full_tensor(), time.monotonic() + 60
+            time.sleep(0.1 * (ctx.rank == late))
+            saving = dcp.async_save(model.state_dict(), checkpoint_id=tmp_path, process_group=group)
+            done = [False, False]
+            while not all(done):  # With calls of every kind: the kernels', a barrier and objects.
+                model(x).sum().backward()
+                optimizer.step()
+                dist.barrier(group)
+                dist.all_gather_object(done, saving.done(), group)
+                assert time.monotonic() < deadline
+            saving.result()
+            assert not torch.equal(model.weight.full_tensor(), before)
+            dcp.load(model.state_dict(), checkpoint_id=tmp_path, process_group=group)
+            assert torch.equal(model.weight.full_tensor(), before)

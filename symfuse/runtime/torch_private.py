@@ -6,8 +6,9 @@ attribute of this module, and a symbol that has moved gives an error that names 
 
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -38,6 +39,12 @@ _MEMBERS = {
 _SYMBOLS = {
     "resolve_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "world": "torch.distributed.distributed_c10d:_world",
+    "waits_by_tensor": "torch._C._distributed_c10d:_allow_inflight_collective_as_graph_input",
+    # Dispatch modes.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "count_modes": "torch._C:_len_torch_dispatch_stack",
+    "push_mode": "torch.utils._python_dispatch:_push_mode",
+    "pop_mode": "torch.utils._python_dispatch:_pop_mode",
     # Custom ops and Inductor.
     "ORDERED": "torch._library.effects:EffectType.ORDERED",
     "register_lowering": "torch._inductor.lowering:register_lowering",
@@ -114,6 +121,34 @@ def is_dynamo_busy() -> bool:
 
 def is_inductor_loaded() -> bool:
     return "torch._inductor.lowering" in sys.modules
+
+
+def is_saving_checkpoint() -> bool:
+    """Whether this is the thread that `torch.distributed.checkpoint.async_save` has started."""
+    return threading.current_thread().name.startswith("AsyncCheckpointExecutor")
+
+
+@contextmanager
+def beneath_modes(mode: Any) -> Iterator[None]:
+    """Enter a dispatch mode that gets each op after the modes that are active now."""
+    count, push, pop = map(__getattr__, ("count_modes", "push_mode", "pop_mode"))
+
+    def restack(*bottom: Any, dropped: Any = None) -> None:
+        modes = [pop() for _ in range(count())]
+        for each in (*bottom, *reversed(modes)):
+            if each is not dropped:
+                push(each)
+
+    restack(mode)
+    try:
+        yield
+    finally:
+        restack(dropped=mode)
+
+
+def premul_factor(op: Any) -> float | torch.Tensor:
+    """Of a `PREMUL_SUM`. PyTorch 2.11 shows it only to pickle."""
+    return op.factor if hasattr(op, "factor") else op.__getstate__()[1]
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -42,7 +42,7 @@ def group_stats(group: dist.ProcessGroup | None = None) -> dict[str, dict[str, A
     """Like `Context.stats`, with the further paths "nccl" and "gloo". Not collective."""
     ours = _ours(group)
     stats = ours.ctx.stats() if ours.ctx else {}
-    for (operation, path), count in ours.fallback.paths.items():
+    for (operation, path), count in ours.fallback.paths.copy().items():
         entry = stats.setdefault(operation, {"calls": 0, "bytes": 0, "paths": {}})
         entry["calls"] += count
         entry["bytes"] += ours.fallback.nbytes[operation, path]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from symfuse.api.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
 from symfuse.api.context import Context
+from symfuse.runtime.torch_private import premul_factor
 
 Tensors = list[Tensor]
 
@@ -27,6 +28,19 @@ _OPS = {
 def op_of(options: Any) -> Any:
     """symfuse's name for the reduction, or None."""
     return _OPS.get(hash(options.reduceOp))
+
+
+def is_premul_sum(options: Any) -> bool:
+    return options.reduceOp == dist.ReduceOp.PREMUL_SUM
+
+
+def _term(x: Tensor, options: Any, in_place: bool = False) -> tuple[Tensor, str]:
+    """What this rank puts into a reduction, and its op. Each rank has its own premultiplier."""
+    if op := op_of(options):
+        return x, op
+    factor = premul_factor(options.reduceOp)
+    factor = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
+    return x.data.mul_(factor) if in_place else x.data * factor, "sum"
 
 
 def _require(ctx: Context, operation: str, holds: bool, problem: str) -> None:
@@ -72,10 +86,15 @@ def _flat_call(
     return [out] if flat.data_ptr() == out.data_ptr() else _spread(flat, [out])
 
 
+def _reduce_into(ctx: Context, out: Tensor, x: Tensor, sizes: list[int], options: Any) -> Tensors:
+    x, op = _term(x, options)
+    return _flat_call(reduce_scatter, ctx, out, x, op=op, sizes=sizes)
+
+
 def all_reduce_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
-    op = op_of(options)
     for x in tensors:
         x = x.data if x.ndim else x.data[None]  # Programs mix [] and [1].
+        x, op = _term(x, options, in_place=True)
         all_reduce(x, ctx, op=op, out=x)
     return tensors
 
@@ -91,8 +110,7 @@ def broadcast_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
 def reduce_each(ctx: Context, tensors: Tensors, options: Any) -> Tensors:
     for x in tensors:
         out = x if ctx.rank == options.rootRank else x.new_empty(0)
-        sizes = _only(ctx, options.rootRank, x.numel())
-        _flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
+        _reduce_into(ctx, out, x, _only(ctx, options.rootRank, x.numel()), options)
     return tensors
 
 
@@ -122,8 +140,7 @@ def all_gather_ranks(ctx: Context, lists: list[Tensors], inputs: Tensors, option
 
 
 def reduce_scatter_single(ctx: Context, out: Tensor, x: Tensor, options: Any) -> Tensors:
-    sizes = [out.numel()] * ctx.world_size
-    return _flat_call(reduce_scatter, ctx, out, x, op=op_of(options), sizes=sizes)
+    return _reduce_into(ctx, out, x, [out.numel()] * ctx.world_size, options)
 
 
 def reduce_scatter_each(ctx: Context, outputs: Tensors, inputs: Tensors, options: Any) -> Tensors:
@@ -137,8 +154,7 @@ def reduce_scatter_lists(
 ) -> Tensors:
     for out, inputs in zip(outputs, lists, strict=True):
         _require_list(ctx, "reduce_scatter", inputs, out)
-        sizes = _sizes(inputs)
-        _flat_call(reduce_scatter, ctx, out, _joined(inputs), op=op_of(options), sizes=sizes)
+        _reduce_into(ctx, out, _joined(inputs), _sizes(inputs), options)
     return outputs
 
 

@@ -1,8 +1,10 @@
 """Gloo and NCCL, for what symfuse's kernels do not serve."""
 
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,9 +17,18 @@ _TYPES = dist.ProcessGroup.BackendType
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 
 
-def _gloo(setup: Any) -> Any:
-    store = dist.PrefixStore("gloo/", setup.store)
-    gloo: Any = dist.ProcessGroupGloo(store, setup.group_rank, setup.group_size, setup.timeout)
+class _Gloo(dist.ProcessGroupGloo):  # type: ignore[misc]
+    """Before PyTorch 2.14, `_set_pg_timeout` tells a group's Gloo and NCCL, and not the group."""
+
+    on_timeout: "weakref.WeakMethod[Callable[[timedelta], None]]"
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        if set_timeout := self.on_timeout():
+            set_timeout(timeout)
+
+
+def _gloo(setup: Any, store: dist.Store) -> Any:
+    gloo: Any = _Gloo(store, setup.group_rank, setup.group_size, setup.timeout)
     gloo.options.global_ranks_in_group = setup.global_ranks_in_group
     gloo.options.group_name = setup.group_id
     return gloo
@@ -36,8 +47,12 @@ def _nccl(setup: Any, options: Any) -> Any:
 class Fallback:
     """A plain process group for each of the two, and a count of their calls."""
 
-    def __init__(self, setup: Any, nccl_options: Any) -> None:
-        gloo = _gloo(setup)
+    def __init__(
+        self, setup: Any, nccl_options: Any, on_timeout: Callable[[timedelta], None]
+    ) -> None:
+        self._setup = setup
+        gloo = _gloo(setup, dist.PrefixStore("gloo/", setup.store))
+        gloo.on_timeout = weakref.WeakMethod(on_timeout)
         self._backends = {"gloo": {_CPU: (_TYPES.GLOO, gloo), _GPU: (_TYPES.GLOO, gloo)}}
         self._for_gpus = (
             "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
@@ -47,13 +62,35 @@ class Fallback:
             self._backends["nccl"] = {_CPU: (_TYPES.GLOO, gloo), _GPU: (_TYPES.NCCL, nccl)}
         self._groups: dict[str, Any] = {}
         for name in self._backends:
-            self._groups[name] = dist.ProcessGroup(setup.store, setup.group_rank, setup.group_size)
-            self.register(self._groups[name], name)
+            self._add_group(name)
         self._batch: list[dist.Work] = []
         self._block: Copies | None = None
         """While NCCL coalesces calls."""
         self.paths: Counter[tuple[str, str]] = Counter()
         self.nbytes: Counter[tuple[str, str]] = Counter()
+
+    def _add_group(self, name: str) -> None:
+        setup = self._setup
+        self._groups[name] = dist.ProcessGroup(setup.store, setup.group_rank, setup.group_size)
+        self.register(self._groups[name], name)
+
+    def _for_saving(self) -> Any:
+        """`async_save`'s calls come in no fixed order with the program's, so they get a Gloo."""
+        if "saving" not in self._groups:
+            # A wait in the store holds its connection, which the program may need meanwhile.
+            gloo = _gloo(self._setup, dist.PrefixStore("saving/", self._setup.store.clone()))
+            self._backends["saving"] = dict.fromkeys((_CPU, _GPU), (_TYPES.GLOO, gloo))
+            self._add_group("saving")
+        return self._groups["saving"]
+
+    @property
+    def plain_group(self) -> Any:
+        """One whose calls go through PyTorch's dispatcher."""
+        return self._groups[self._for_gpus]
+
+    @property
+    def is_coalescing(self) -> bool:
+        return self._block is not None
 
     def register(self, group: dist.ProcessGroup, name: str | None = None) -> None:
         backends = self._backends[name or self._for_gpus]
@@ -67,25 +104,27 @@ class Fallback:
         name = self._for_gpus if is_tensor and x.is_cuda and not shared_gpu else "gloo"
         self.paths[operation, name] += 1
         self.nbytes[operation, name] += x.numel() * x.element_size() if is_tensor else 0
+        if name == "gloo" and torch_private.is_saving_checkpoint():
+            return self._for_saving()
         return self._groups[name]
 
     def call(
         self, group: Any, method: str, args: Sequence[Any], writes: bool, /, **kwargs: Any
     ) -> Any:
         """On a group from `choose`. If it `writes`, that is to its first argument."""
-        block = self._block if group is self._groups[self._for_gpus] else None
+        block = self._block if group is self.plain_group else None
         copies = block or Copies()
         work = getattr(group, method)(*copies.of(args, writes), **kwargs)
         return work if block else copies.back_after(work)
 
     def start_coalescing(self, device: torch.device) -> None:
-        torch_private.start_coalescing(self._groups[self._for_gpus])(device)
+        torch_private.start_coalescing(self.plain_group)(device)
         self._block = Copies()
 
     def end_coalescing(self, device: torch.device) -> Any:
         """The block's calls start only now, so this work is the one that copies back."""
         copies, self._block = self._block or Copies(), None
-        return copies.back_after(torch_private.end_coalescing(self._groups[self._for_gpus])(device))
+        return copies.back_after(torch_private.end_coalescing(self.plain_group)(device))
 
     def point_to_point(self, method: str, tensors: list[torch.Tensor], *args: int) -> dist.Work:
         """A send or a receive.
@@ -114,11 +153,16 @@ class Fallback:
             work = self.end_coalescing(device)
         return work
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._setup.timeout = timeout
+        for group in [*self._groups.values()]:
+            group.set_timeout(timeout)
+
     def shutdown(self) -> None:
-        self._groups[self._for_gpus].shutdown()
+        self.plain_group.shutdown()
 
     def abort(self) -> None:
-        self._groups[self._for_gpus].abort()
+        self.plain_group.abort()
 
 
 def _enclosing_batch() -> list[dist.P2POp]:

@@ -1,11 +1,14 @@
 """The process group behind `init_process_group("symfuse")`, and which calls go where.
 
 The choice follows only from what is the same on all ranks of a correct program: the method, the
-reduction, the tensors' device type, dtype and layout, and what the ranks agreed at start-up.
+reduction, the tensors' device type, dtype and layout, whether `async_save` makes the call, and
+what the ranks agreed at start-up.
 """
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +19,17 @@ from symfuse.api.context import Context
 from symfuse.comms.all_reduce import AllReduce
 from symfuse.integrations.backend import collectives as serve
 from symfuse.integrations.backend.fallback import Fallback
+from symfuse.integrations.backend.modes import through_modes
+from symfuse.integrations.backend.overlap import OwnStream, agree_on_overlap
+from symfuse.integrations.backend.shares import take_share
 from symfuse.integrations.backend.work import StreamWork, Work
 from symfuse.integrations.contexts import REDUCIBLE, can_share_memory, close_context, open_context
 from symfuse.launchers.session import open_session
+from symfuse.runtime import torch_private
 from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.key import owns_memory, tensors_in
-from symfuse.runtime.torch_private import never_compiled
+from symfuse.runtime.calls.node import NodeExecutor
+from symfuse.runtime.torch_private import is_saving_checkpoint, never_compiled
 
 NAME = "symfuse"
 _FINISHED = Work([])
@@ -43,7 +51,10 @@ def _check_memory(tensors: Iterable[Tensor]) -> None:
 def _fits(x: Tensor, options: Any) -> bool:
     if x.layout != torch.strided or x.is_quantized:
         return False
-    return not hasattr(options, "reduceOp") or bool(x.dtype in REDUCIBLE and serve.op_of(options))
+    if not hasattr(options, "reduceOp"):
+        return True
+    known = serve.op_of(options) or (x.is_floating_point() and serve.is_premul_sum(options))
+    return bool(known) and x.dtype in REDUCIBLE
 
 
 def _root(root: Any = 0, timeout: Any = None, opts: Any = None) -> int:
@@ -69,12 +80,22 @@ def _collective(method: str, operation: str, kernels: Callable[..., list[Tensor]
         if x is not None and owns_memory(x) and x.device.type == self.device_type:
             # PyTorch's short forms, such as `allreduce(tensor)`, have no options.
             fits = hasattr(args[-1], "asyncOp") and _fits(x, args[-1])
+            fits = fits and (x.is_cuda or not is_saving_checkpoint())
             if fits or x.is_cuda:  # Only a context knows whether ranks share a GPU.
                 ctx = self.context(x.device)
             if fits and ctx:
                 with ctx._executor.refusing(operation):
                     _check_memory(tensors)
-                return _work(kernels(ctx, *args), ctx, args[-1])
+                if not self._overlaps:
+                    return _work(kernels(ctx, *args), ctx, args[-1])
+                start = partial(self._start, partial(kernels, ctx, *args), ctx, tensors, args[-1])
+                if not torch_private.count_modes():
+                    return start()
+                return through_modes(
+                    partial(getattr(self.fallback.plain_group, method), *args), start
+                )
+            if x.is_cuda:
+                self._follow_own_stream()
         group = self.fallback.choose(operation, x, bool(ctx and ctx._ranks_per_gpu > 1))
         reads_only = method == "broadcast" and _root(*args[1:], **kwargs) == self.rank()
         work = self.fallback.call(group, method, args, not reads_only, **kwargs)
@@ -97,12 +118,14 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             setup.store, setup.group_rank, setup.group_size, self._timeout
         )
         self.ctx: Context | None = None
-        self.fallback = Fallback(setup, nccl_options)
+        self.fallback = Fallback(setup, nccl_options, self.set_timeout)
         self.fallback.register(self)  # For what PyTorch asks of a group's backends directly.
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
         shareable = can_share_memory(self, device_type, self._timeout)
         self.device_type = device_type if shareable else None
         """Of the tensors that the kernels serve."""
+        self._overlaps = shareable and agree_on_overlap(self, self._timeout)
+        self._own: OwnStream | None = None
 
     def getBackendName(self) -> str:  # noqa: N802
         return NAME
@@ -113,16 +136,60 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def context(self, device: torch.device) -> Context | None:
         """Collective the first time, when it takes the heap."""
         if self.ctx is None and self.device_type:
-            self.ctx = open_context(self, device, self._timeout)
+            self.ctx = self._open(device)
             if self.ctx is None:
                 self.device_type = None
         return self.ctx
+
+    def _open(self, device: torch.device) -> Context | None:
+        ctx = open_context(self, device, self._timeout)
+        if ctx and self._overlaps and device.type == "cuda":
+            with ExitStack() as unless_shared:
+                unless_shared.callback(close_context, ctx)
+                if not take_share(ctx, self._timeout):
+                    return None
+                unless_shared.pop_all()
+            self._own = OwnStream(ctx.device)
+        return ctx
+
+    def _start(
+        self,
+        call: Callable[[], list[Tensor]],
+        ctx: Context,
+        tensors: Iterable[Tensor],
+        options: Any,
+    ) -> Work:
+        """On the group's own stream if the call is async, and its work is the one to wait for.
+
+        That of a coalescing block is the fallback's, and a compiled graph that is let take a
+        pending tensor knows only PyTorch's own.
+        """
+        unawaited = self.fallback.is_coalescing or torch_private.waits_by_tensor()
+        if self._own and options.asyncOp and not unawaited:
+            return self._own.run(call, tensors)
+        self._follow_own_stream()
+        return _work(call(), ctx, options)
+
+    def _follow_own_stream(self) -> None:
+        """As on NCCL, a group's collective may read what the one before it writes."""
+        if self._own and self.ctx and isinstance(executor := self.ctx._executor, NodeExecutor):
+            with executor._on_device():
+                executor.streams.follow()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout.total_seconds() <= 0:
+            raise ValueError(f"a group's timeout must be positive, got {timeout}")
+        self._timeout = timeout.total_seconds()
+        self.fallback.set_timeout(timeout)
+        if self.ctx and (executor := self.ctx._executor).is_open():
+            executor.timeout = executor.comm.status.timeout = self._timeout
+            executor.comm.status.set_patience(self._timeout)  # Sooner than the watchdog would.
 
     @never_compiled
     def allreduce(self, *args: Any, **kwargs: Any) -> dist.Work:
         """A decode step makes hundreds of these, so the usual one takes a short cut."""
         ctx = self.ctx
-        if ctx and len(args) == 2 and type(args[1]) is dist.AllreduceOptions:
+        if ctx and not self._overlaps and len(args) == 2 and type(args[1]) is dist.AllreduceOptions:
             tensors, options = args
             x = tensors[0] if len(tensors) == 1 else None
             if (
@@ -197,6 +264,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     @never_compiled
     def barrier(self, opts: Any = None, timeout: Any = None) -> dist.Work:  # type: ignore[override]
         """As on NCCL, it holds the host until the current stream is done, on every rank."""
+        if self._own:
+            self._own.stream.synchronize()
         if torch.cuda.is_initialized():
             torch.cuda.current_stream(self.ctx.device if self.ctx else None).synchronize()
         if self.ctx:
