@@ -2,6 +2,7 @@
 
 import gc
 import os
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
@@ -11,7 +12,8 @@ import torch.distributed as dist
 import symfuse
 from multigpu_tests.calls import Call, run_and_check
 from multigpu_tests.helpers import mine, per_rank
-from symfuse.runtime.startup import tuning
+from symfuse.runtime.startup import connect, links, tuning
+from symfuse.runtime.startup.smi import Ports
 from tests import reference
 from tests.tensors import assert_same_bits
 
@@ -158,3 +160,32 @@ def test_all_ranks_follow_rank_zeros_tuning_table(ctx, new_context, tmp_path):
     for count in (8, 8, 16):
         assert (symfuse.all_reduce(torch.ones(count, device=ctx.device), tuned) == 2).all()
     assert tuned.stats()["all_reduce"]["paths"] == {"streamed": 2, "packets": 1}
+
+
+@pytest.mark.ranks(2)
+def test_ranks_on_separate_gpus_agree_on_their_links(new_context):
+    rank = dist.get_rank()
+    own = Future()
+    own.set_result(Ports(f"bus {rank}", 32 >> rank, 0, "NVLink", {}))
+    provider_for = connect.provider_for
+
+    def on_its_own_gpu(*args):
+        provider = provider_for(*args)
+        provider.identity = f"GPU {rank}"
+        return provider
+
+    with (
+        mock.patch.object(connect, "provider_for", on_its_own_gpu),
+        mock.patch.object(links, "ask", lambda _: own),
+    ):
+        assert new_context(programs=2)._executor.comm.links == ("PCIe", 16)
+
+
+@pytest.mark.ranks(8)
+def test_more_programs_get_staging_buffers_as_large_as_an_h100s(new_context):
+    for programs, workspace in (132, 64 * MIB), (304, 154_553_856):
+        with mock.patch.object(connect, "_budget", return_value=programs):
+            comm = new_context()._executor.comm
+        assert (comm.programs, comm.slot_bytes) == (programs, 31744)
+        assert comm.heap.workspace.nbytes == workspace
+        assert len(comm.heap.addresses) - workspace == 192 * MIB

@@ -18,6 +18,7 @@ from symfuse.runtime.arch import DeviceLike
 from symfuse.runtime.calls import check_tensor
 from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.calls.peers import PeerExecutor
+from symfuse.runtime.startup.communicator import Communicator
 from symfuse.runtime.startup.connect import Settings, Span, connect
 from symfuse.runtime.startup.rendezvous import Rendezvous
 from symfuse.runtime.threads import outside_capture
@@ -58,23 +59,22 @@ class Context:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
         meeting = Rendezvous(group, timeout)
         settings = Settings(heap_size, device, timeout, programs, algorithms_of(*OPERATIONS))
-        joined = connect(meeting, settings)
+        joined = connect(meeting, settings := self._adjust(settings))
         # Shapes depend on the rank and the size, so these must be in a compiled graph's cache key.
         name = f"{next(_numbers)}:{meeting.rank}/{meeting.world_size}"
-        self._executor: PeerExecutor
-        if isinstance(joined, Span):
-            from symfuse.multinode.executor import MultiNodeExecutor  # Most programs never need it.
-
-            self._executor = MultiNodeExecutor(name, meeting, joined, settings)
-        else:
-            self._executor = NodeExecutor(name, joined)
+        self._executor = _executor_for(name, meeting, joined, settings)
         self.group, self.name = group, self._executor.group.name
         self.rank, self.world_size, self.device = meeting.rank, meeting.world_size, joined.device
         self._hardware, self._ranks_per_gpu = joined.hardware, joined.ranks_per_gpu
+        self._obstacle = joined.obstacle if isinstance(joined, Span) else ""
         self._on_close = ExitStack()
         by_name[self.name] = self
         dropped = weakref.finalize(self, outside_capture, self._executor.shut_down)
         dropped.atexit = self._executor.shuts_down_at_exit
+
+    def _adjust(self, settings: Settings) -> Settings:
+        """For the contexts of the backend and the plugins."""
+        return settings
 
     def __repr__(self) -> str:
         nodes = len(self._executor.group.topology.nodes)
@@ -177,3 +177,21 @@ class Context:
         if kind is not None and self._executor.is_open():
             self._executor.leave_with(error)
         self._close(quietly=kind is not None)
+
+
+def _executor_for(
+    name: str, meeting: Rendezvous, joined: Communicator | Span, settings: Settings
+) -> PeerExecutor:
+    # Most programs never need the two that are imported here.
+    if isinstance(joined, Span):
+        from symfuse.multinode.executor import MultiNodeExecutor
+
+        executor = MultiNodeExecutor(name, meeting, joined, settings._replace(may_span=False))
+        if joined.obstacle:
+            executor.nodes.say(f"the test of peer access failed: {joined.obstacle}")
+        return executor
+    if settings.hands_over:
+        from symfuse.multinode.handover import executor_with_handover
+
+        return executor_with_handover(name, meeting, joined)
+    return NodeExecutor(name, joined)

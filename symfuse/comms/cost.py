@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
     def microseconds(self, comm: Communicator) -> float:
         sharing, linked = max(comm.ranks_per_gpu, 1), comm.ranks_per_gpu < comm.world_size
-        link = comm.arch.link_gbps if linked else _MEMORY_GBPS / sharing
+        link = comm.link_gbps if linked else _MEMORY_GBPS / sharing
         moving_ns = self.link_bytes / link + self.staged_bytes * sharing / _STAGING_GBPS
         return (
             self.launches * sharing * _LAUNCH_US

@@ -3,7 +3,8 @@
 import logging
 import os
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.device.layout import MAX_RANKS
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.launch.streams import StreamOrder
+from symfuse.runtime.startup.connect import HANDOVER, Settings
 from symfuse.runtime.startup.rendezvous import Rendezvous
 from symfuse.runtime.startup.topology import node_identity
 
@@ -32,17 +34,37 @@ def can_share_memory(group: dist.ProcessGroup, device_type: str, timeout: float)
     return all(offer == survey.offer for offer in survey.results)
 
 
+class _OnOneNode(Context):
+    """Where the ranks cannot share memory, the program's usual backend is the better one."""
+
+    def _adjust(self, settings: Settings) -> Settings:
+        if (handover := os.environ.get(HANDOVER) or "0") not in ("0", "1"):
+            raise ValueError(f"{HANDOVER} must be 0 or 1, got {handover!r}")
+        return settings._replace(may_span=False, hands_over=handover == "1")
+
+
+def _say_why_not(reason: str) -> None:
+    _logger.warning("symfuse leaves this group to its usual backend: %s", reason)
+
+
 def open_context(
-    group: dist.ProcessGroup, device: torch.device, timeout: float, default_heap: Any = "256MiB"
+    group: dist.ProcessGroup,
+    device: torch.device,
+    timeout: float,
+    default_heap: Any = "256MiB",
+    say_why_not: Callable[[str], None] = _say_why_not,
 ) -> Context | None:
-    """A context, or None on every rank if symfuse cannot run on these devices. Collective."""
+    """A context, or None on every rank if symfuse cannot run on these devices. Collective.
+
+    Rank 0 then says why.
+    """
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise SymfuseError("a group's first collective cannot be captured: warm up before capture")
     programs = os.environ.get("SYMFUSE_PROGRAMS")
     if programs and not programs.isdecimal():
         raise ValueError(f"SYMFUSE_PROGRAMS must be a number of programs, got {programs!r}")
     try:
-        ctx = Context(
+        ctx = _OnOneNode(
             group,
             heap_size=os.environ.get("SYMFUSE_HEAP_SIZE") or default_heap,
             device=device,
@@ -50,13 +72,10 @@ def open_context(
             programs=int(programs) if programs else None,
         )
     except UnsupportedDeviceError as error:
-        _logger.warning("symfuse leaves this group to its usual backend: %s", error)
+        if group.rank() == 0:
+            say_why_not(str(error))
         return None
-    executor = ctx._executor
-    if not isinstance(executor, NodeExecutor):  # Its GPUs lack peer access: nothing to gain.
-        ctx.close()
-        _logger.warning("symfuse leaves this group to its usual backend: it cannot share memory")
-        return None
+    executor = cast(NodeExecutor, ctx._executor)
     # Each group may fill the GPU with waiting programs. On different streams, two groups could
     # then starve each other, so all of them keep one order.
     executor.streams = _orders.setdefault(ctx.device, executor.streams)

@@ -9,19 +9,19 @@ import textwrap
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 
 import torch
 
 from symfuse.multinode import checkpoints
-from symfuse.multinode.nccl import Message, in_background
+from symfuse.multinode.nccl import Message
 from symfuse.multinode.network import Network
 from symfuse.multinode.notices import Notices
 from symfuse.multinode.roll import call_roll, name_ranks
 from symfuse.runtime.calls.node import NodeExecutor
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
 from symfuse.runtime.faults import watchdog
+from symfuse.runtime.faults.blocking import DeviceWait
 from symfuse.runtime.faults.recorder import RECORDER_BYTES, Description, Recorder
 from symfuse.runtime.faults.status import PATIENCE_AFTER_FAULT
 from symfuse.runtime.memory.cpu import HostRegion
@@ -53,8 +53,7 @@ class Guard:
         self._device = comm.device
         self._dead: list[int] = []
         self._excused = -math.inf
-        self._stuck: Future[None] | None = None
-        """A wait for the device that was given up."""
+        self._device_wait = DeviceWait()
 
         self._page = HostRegion(mmap.PAGESIZE)
         self._pulse = self._page.view(0, mmap.PAGESIZE).view(torch.int64).numpy()
@@ -233,24 +232,9 @@ class Guard:
 
         The watchdog bounds that, and so does Ctrl-C, even if NCCL's abort stops nothing.
         """
-        if self._device.type == "cpu":
-            return True
-        if self._stuck and not self._stuck.done():
-            return False
-        finished = in_background(self._provider.synchronize, "symfuse-synchronize", self._severed)
-        try:
-            while not (self._severed or wait([finished], _PERIOD).done):
-                pass
-        except BaseException as interruption:
-            self.abandon(interruption)
-            raise
-        finally:
-            if not (finished.done() or wait([finished], _DEVICE_PATIENCE).done):
-                self._stuck = finished
-        if self._stuck is finished:
-            return False
-        finished.result()
-        return True
+        return self._device.type == "cpu" or self._device_wait.finishes(
+            self._provider.synchronize, lambda: self._severed, self.abandon, _DEVICE_PATIENCE
+        )
 
     def shut_down(self) -> None:
         """Finish queued work, and let go of the network. It waits for no peer to do the same."""

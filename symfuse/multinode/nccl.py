@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from symfuse.runtime import torch_private
 from symfuse.runtime.errors import PeerTimeoutError
+from symfuse.runtime.faults.blocking import in_background
 from symfuse.runtime.threads import Helper
 
 Message = tuple[int, torch.Tensor]
@@ -32,36 +33,19 @@ _QUEUEING_PATIENCE = 1.0
 _ABORT_PATIENCE = 5.0
 
 
-def in_background(call: Callable[[], None], name: str, is_stuck: bool = False) -> Future[None]:
-    """For a call that NCCL can block for ever. If it likely `is_stuck`, it never runs inline."""
-    outcome: Future[None] = Future()
-
-    def work() -> None:
-        try:
-            call()
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    try:
-        Helper(target=work, name=name, daemon=True).start()
-    except RuntimeError:  # An interpreter that is shutting down starts no threads.
-        if not is_stuck:
-            work()
-    return outcome
+def as_group(backend: Any, kind: Any, device: str, store: dist.Store, rank: int, size: int) -> Any:
+    """A process group with just this backend, of which torch.distributed keeps no record."""
+    group: Any = dist.ProcessGroup(store, rank, size)
+    torch_private.register_backend(group)(torch.device(device), kind, backend)
+    torch_private.set_default_backend(group)(kind)
+    return group
 
 
 def _new_group(store: dist.Store, rank: int, size: int, limit: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     torch_private.set_timeout(options, limit)
     backend = dist.ProcessGroupNCCL(store, rank, size, options)
-    group: Any = dist.ProcessGroup(store, rank, size)
-    torch_private.register_backend(group)(
-        torch.device("cuda"), dist.ProcessGroup.BackendType.NCCL, backend
-    )
-    torch_private.set_default_backend(group)(dist.ProcessGroup.BackendType.NCCL)
-    return group
+    return as_group(backend, dist.ProcessGroup.BackendType.NCCL, "cuda", store, rank, size)
 
 
 class Nccl:
@@ -89,15 +73,22 @@ class Nccl:
         with torch.cuda.device(self._device):
             self._group.allreduce([torch.zeros(1, device=self._device)]).wait()
             words = torch.zeros(2, len(neighbours), 8, dtype=torch.uint8, device=self._device)
-            self.transfer(*(list(zip(neighbours, side, strict=True)) for side in words))
+            if neighbours:
+                self.transfer(*(list(zip(neighbours, side, strict=True)) for side in words))
             torch.cuda.current_stream().synchronize()
 
-    def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        """Queue them on the current stream."""
+    def run(self, collective: Callable[[Any], object]) -> None:
+        """Call it with the process group, to queue it on the current stream."""
         with self._queueing, torch.cuda.device(self._device):
             group = self._group
             if self._ended.is_set():
                 raise RuntimeError("NCCL's communicator has been aborted")
+            collective(group)
+
+    def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """Queue them on the current stream."""
+
+        def queue(group: Any) -> None:
             torch_private.start_coalescing(group)(self._device)  # One by one, they would deadlock.
             try:
                 for peer, data in sends:
@@ -107,6 +98,8 @@ class Nccl:
             finally:
                 work = torch_private.end_coalescing(group)(self._device)
             work.wait()
+
+        self.run(queue)
 
     def abort(self) -> None:
         """Have its kernels stop. Any thread may call it."""

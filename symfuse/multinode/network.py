@@ -1,7 +1,7 @@
 """The context's own Gloo and NCCL groups. A fault ends them, and leaves the user's group alone."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from symfuse.multinode.nccl import SETTINGS, Message, Nccl
+from symfuse.multinode.nccl import SETTINGS, Message, Nccl, as_group
 from symfuse.runtime import torch_private
 from symfuse.runtime.faults.watchdog import COMPILE_ALLOWANCE
 
@@ -64,7 +64,7 @@ class Network:
         nccl: bool,
         loopback: bool,
     ) -> None:
-        self.rank, self.size = rank, size
+        self._store, self.rank, self.size = store, rank, size
         self.peers = [peer for peer in range(size) if peer != rank]
         self.name = "nccl" if nccl else "gloo"
         limit = timedelta(seconds=min(timeout + _SLACK, 1e7))
@@ -85,6 +85,14 @@ class Network:
                 except BaseException:
                     self.sever()
                     raise
+
+    def run(self, collective: Callable[[Any], object]) -> None:
+        """Call it with a process group: NCCL's, or else Gloo's, for CPU tensors."""
+        if self._nccl:
+            self._nccl.run(collective)
+        else:
+            kind = dist.ProcessGroup.BackendType.GLOO
+            collective(as_group(self.gloo, kind, "cpu", self._store, self.rank, self.size))
 
     def transfer(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """NCCL queues it on the current stream. Gloo has finished on return."""

@@ -46,21 +46,21 @@ class Server:
             return None
         _step_timeout()  # A bad one should not wait for the end of start-up.
         keep_cache_folder()
-        shareable = can_share_memory(group, device.type, _START_UP_TIMEOUT)
-        ctx = open_context(group, device, _START_UP_TIMEOUT, WORKSPACE_ONLY) if shareable else None
-        if ctx:
+
+        def say_why_not(reason: str) -> None:
+            self.logger.warning("symfuse does not serve group %s: %s", name, reason)
+
+        if not can_share_memory(group, device.type, _START_UP_TIMEOUT):
+            if group.rank() == 0:
+                say_why_not("it needs up to 16 ranks on one node, with one type of device")
+            return None
+        if ctx := open_context(group, device, _START_UP_TIMEOUT, WORKSPACE_ONLY, say_why_not):
             self._contexts += (ctx,)
             self._rehearsals[ctx] = Rehearsal(ctx, max_rows)
-        if group.rank() == 0 and ctx:
-            self.logger.info(
-                "symfuse %s serves group %s of %d ranks", __version__, name, ctx.world_size
-            )
-        elif group.rank() == 0:
-            self.logger.warning(
-                "symfuse does not serve group %s: it needs up to 16 ranks on one node, "
-                "with supported devices that can access each other",
-                name,
-            )
+            if group.rank() == 0:
+                self.logger.info(
+                    "symfuse %s serves group %s of %d ranks", __version__, name, ctx.world_size
+                )
         return ctx
 
     def close(self, ctx: Context) -> None:

@@ -99,7 +99,7 @@ class NodeExecutor(PeerExecutor):
     def synchronize(self) -> None:
         self.check_open()
         comm = self.comm
-        _drain(comm)
+        self._drain(comm)
         comm.status.raise_if_failed()
 
     def raise_if_failed(self) -> None:
@@ -108,9 +108,12 @@ class NodeExecutor(PeerExecutor):
 
     def variants_of(self, request: Request, buffers: list[Buffer]) -> dict[Hashable, Variant]:
         """The kernels that a call would launch. Nothing is compiled, and no peer is told."""
+        return self.survey(request, buffers)[0].variants
+
+    def survey(self, request: Request, buffers: list[Buffer]) -> tuple[Survey, Plan]:
+        """The plan of a call, to look at. It cannot run."""
         survey = Survey(request.name, self.group, buffers, lambda: None, self.comm, self.streams)
-        make_plan(request, survey, self._add_steps)
-        return survey.variants
+        return survey, make_plan(request, survey, self._add_steps)
 
     def find_dead(self) -> list[int]:
         return status.find_dead() if (status := self._status) else self._dead
@@ -122,7 +125,7 @@ class NodeExecutor(PeerExecutor):
         self._plans.clear()
         with ExitStack() as last, comm.mappings:
             last.callback(comm.status.say_closed)
-            _drain(comm)
+            self._drain(comm)
             if self.streams.has_captured():
                 # A graph may outlive the context. Its kernels then find failed channels: NaN.
                 channels = comm.signal_region.view(0, 8 * layout.PACKETS).view(torch.int64)
@@ -149,7 +152,6 @@ class NodeExecutor(PeerExecutor):
                 + status.flight_record()
             )
 
-
-def _drain(comm: Communicator) -> None:
-    if comm.device.type != "cpu":
-        wait_interruptibly(comm.provider.synchronize, comm.status.abandon)
+    def _drain(self, comm: Communicator) -> None:
+        if comm.device.type != "cpu":
+            wait_interruptibly(comm.provider.synchronize, comm.status.abandon)

@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -30,11 +31,11 @@ class Presence:
         self.close = weakref.finalize(self, _close_all, self._files)
         self.close.atexit = False  # This rank's kernels may still be running then.
 
-    def greet(self, handles: list[str]) -> None:
-        """Open the peers' files, given every rank's `handle`."""
+    def greet(self, handles: list[str], local: Callable[[str], str] = str) -> None:
+        """Open the peers' files, given every rank's `handle`. `local` makes one valid here."""
         for rank, handle in enumerate(handles):
             if rank != self._rank:
-                self._files[rank] = open_shared_file(handle, f"rank {rank}")
+                self._files[rank] = open_shared_file(local(handle), f"rank {rank}")
                 self._pids[rank] = pid_of(handle)
 
     def confide(self, secrets: Any) -> None:

@@ -11,7 +11,9 @@ from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
 from symfuse.runtime.faults.presence import Presence
 from symfuse.runtime.faults.recorder import RECORDER_BYTES, Recorder, read_text
 
-RECORDS_BYTES = max(mmap.PAGESIZE, 8 * layout.MAX_RANKS * layout.RECORD_WORDS)
+TICKS = layout.MAX_RANKS * layout.RECORD_WORDS
+"""Behind the records is a word for each rank, which is odd while it waits in a call of NCCL's."""
+RECORDS_BYTES = max(mmap.PAGESIZE, 8 * (TICKS + layout.MAX_RANKS))
 """The part that kernels see."""
 
 # After the records, each rank has room for the exception that it left with, and its recorder.
@@ -49,6 +51,7 @@ class StatusPage:
         whole = memoryview(memory)
         self._records = whole.cast("q")[: world_size * layout.RECORD_WORDS]
         self._verdicts, self._closed = self._column(layout.VERDICT), self._column(layout.CLOSED)
+        self._ticks = whole.cast("q")[TICKS:]
         starts = range(RECORDS_BYTES, status_bytes(world_size), _RANK_BYTES)
         self._notes = [whole[start : start + _NOTE_BYTES] for start in starts]
         self._recorders = [Recorder(whole[s + _NOTE_BYTES : s + _RANK_BYTES]) for s in starts]
@@ -83,6 +86,14 @@ class StatusPage:
         text = note.partition("\n")[0].encode(errors="replace")[:_NOTE_BYTES]
         self._notes[self.rank][: len(text)] = text
         self._verdicts[self.rank] = Fault.ABANDONED << 8
+
+    def ticks(self) -> int:
+        return self._ticks[self.rank]
+
+    def time_out(self) -> None:
+        """End a wait that no kernel of symfuse's times, in the call that the record names."""
+        if not self.failed():
+            self._verdicts[self.rank] = Fault.TIMEOUT << 8 | [*self.find_dead(), self.rank][0]
 
     def say_compiling(self) -> None:
         self._column(layout.COMPILING)[self.rank] += 1
@@ -188,7 +199,8 @@ class StatusPage:
                 f"rank {rank} made {call}, but rank {peer} refused it or had closed its context"
             )
         if fault == Fault.TIMEOUT:
-            late = f"rank {peer}" if peer != rank else "a program that waited for a peer"
+            own = "NCCL" if self._ticks[rank] % 2 else "a program that waited for a peer"
+            late = f"rank {peer}" if peer != rank else own
             return PeerTimeoutError, f"rank {rank} waited {self.timeout:g} s for {late} in {call}"
         if fault == Fault.OVERLAP:
             return SymfuseError, (

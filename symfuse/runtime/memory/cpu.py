@@ -16,6 +16,7 @@ import torch
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 
 _MFD_CLOEXEC = 1
+_HANDLE = re.compile(r"(\d+):(\d+):(symfuse-[0-9a-f]{16})")
 
 
 def address_of(memory: mmap.mmap) -> int:
@@ -40,13 +41,26 @@ def create_shared_file() -> tuple[FileIO, str]:
     return file, f"{os.getpid()}:{file.fileno()}:{name}"
 
 
+def is_shared_file(handle: str) -> bool:
+    return bool(_HANDLE.fullmatch(handle))
+
+
 def pid_of(handle: str) -> int:
     return int(handle.partition(":")[0])
 
 
+def descriptor_of(handle: str) -> int:
+    return int(handle.split(":")[1])
+
+
+def with_descriptor(handle: str, descriptor: int) -> str:
+    """The handle of the same file, for a process that has been sent this descriptor of it."""
+    return f"{os.getpid()}:{descriptor}:{handle.rpartition(':')[2]}"
+
+
 def open_shared_file(handle: str, owner: str = "a peer") -> FileIO:
     """Open what `create_shared_file` made, and nothing else, whatever the handle says."""
-    if not (parts := re.fullmatch(r"(\d+):(\d+):(symfuse-[0-9a-f]{16})", handle)):
+    if not (parts := _HANDLE.fullmatch(handle)):
         raise SymfuseError(f"{owner} sent {handle[:80]!r}, which is no handle of shared memory")
     pid, descriptor, name = parts.groups()
 
@@ -106,6 +120,9 @@ class CpuProvider:
     def attach(self, handle: str) -> Iterator[int]:
         with closing(map_host_region(handle)) as memory:
             yield address_of(memory)
+
+    def view(self, address: int, nbytes: int) -> torch.Tensor:
+        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
     def expose(self, host_address: int, nbytes: int) -> AbstractContextManager[int]:
         return nullcontext(host_address)

@@ -51,17 +51,17 @@ class GpuRegion:
         torch.cuda.current_stream(device).synchronize()
 
     def view(self, offset: int, nbytes: int) -> torch.Tensor:
-        return torch.as_tensor(_Window(self, offset, nbytes), device=self._device)
+        return torch.as_tensor(_Window(self.address + offset, nbytes, self), device=self._device)
 
 
 class _Window:
-    """Part of a region, as PyTorch imports it. The tensor keeps it, and so the region, alive."""
+    """Memory as PyTorch imports it. The tensor keeps this, and so its region, alive."""
 
-    def __init__(self, region: GpuRegion, offset: int, nbytes: int) -> None:
+    def __init__(self, address: int, nbytes: int, region: GpuRegion | None = None) -> None:
         self.region = region
         self.__cuda_array_interface__ = {
             "version": 2,
-            "data": (region.address + offset, False),
+            "data": (address, False),
             "shape": (nbytes,),
             "typestr": "|u1",
         }
@@ -93,6 +93,10 @@ class GpuProvider:
             yield address
         finally:
             _release(self._device, self._driver.close_handle, address)
+
+    def view(self, address: int, nbytes: int) -> torch.Tensor:
+        # Given a device with an index, PyTorch does not ask the driver whose memory it is.
+        return torch.as_tensor(_Window(address, nbytes), device=self._device)
 
     @contextmanager
     def expose(self, host_address: int, nbytes: int) -> Iterator[int]:

@@ -12,6 +12,9 @@ from symfuse.runtime.sizes import format_size, parse_size, round_up
 
 ALIGNMENT = 512
 MAX_WORKSPACE = 64 << 20
+"""That a heap gives up. `HeapSize.for_programs` may add to it."""
+
+_USUAL_PROGRAMS = 132  # An H100's, for which a workspace is sized.
 
 
 def workspace_size(heap_size: int) -> int:
@@ -33,6 +36,14 @@ class HeapSize(NamedTuple):
         if isinstance(size, HeapSize):
             return size
         return HeapSize(total := parse_size(size), workspace_size(total))
+
+    def for_programs(self, programs: int) -> "HeapSize":
+        """More programs get more workspace, on top, so that their staging buffers do not shrink.
+
+        Among 304 programs and 8 ranks, the usual workspace has no buffer for a row of 7168.
+        """
+        extra = self.workspace * max(programs - _USUAL_PROGRAMS, 0) // _USUAL_PROGRAMS
+        return HeapSize(*(nbytes + round_up(extra, ALIGNMENT) for nbytes in self))
 
 
 WORKSPACE_ONLY = HeapSize(MAX_WORKSPACE, MAX_WORKSPACE)

@@ -36,6 +36,9 @@ class Provider(Protocol):
     def attach(self, handle: str) -> AbstractContextManager[int]:
         """Map a peer's region, and give its address."""
 
+    def view(self, address: int, nbytes: int) -> torch.Tensor:
+        """A uint8 tensor on this device, whichever has the memory. It keeps nothing alive."""
+
     def expose(self, host_address: int, nbytes: int) -> AbstractContextManager[int]:
         """Let kernels access host memory, and give the address that they use."""
 

@@ -11,6 +11,7 @@ from symfuse.runtime.launch.parameters import Ints
 from symfuse.runtime.memory.heap import Heap
 from symfuse.runtime.memory.provider import Provider, Region
 from symfuse.runtime.startup import tuning
+from symfuse.runtime.startup.links import Links
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,15 @@ class Communicator:
     """Closing it unmaps all that this rank does not own, and stops the watchdog."""
     status_region: Region | None = None
     """Rank 0 has it, so that processes outside the context can still map the status page."""
+
+    # Agreed too:
+    links: Links | None = None
+    """None if the ranks are on one device, or the driver does not tell."""
+    nccl: bool = False
+    """Whether NCCL could serve these ranks."""
+    loopback: bool = False
+    """Whether they are in one network namespace."""
+
+    @property
+    def link_gbps(self) -> float:
+        return self.links.gbps if self.links else self.arch.link_gbps

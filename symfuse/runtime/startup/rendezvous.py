@@ -3,7 +3,7 @@
 import json
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,7 +33,7 @@ class Rendezvous:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank, self.world_size = group.rank(), group.size()
         self._store = group.get_group_store()
-        self._timeout = timeout
+        self.timeout = timeout
         self._posted = _posted.setdefault(group, [])
         self.is_gone: Callable[[int], bool] = lambda rank: False
         """Whether a rank is known to have died, once there is a way to tell."""
@@ -54,7 +54,7 @@ class Rendezvous:
             )
             raise
         self._post(keys[self.rank], {"result": step.offer})
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         step.results = [self._read(rank, keys, deadline) for rank in range(self.world_size)]
         # Every rank has come this far, so none reads the earlier ones.
         while len(self._posted) > 1:
@@ -63,6 +63,12 @@ class Rendezvous:
     def store_for(self, name: str) -> dist.Store:
         """A part of the store that is this context's alone, for a group of some of its ranks."""
         return dist.PrefixStore(f"symfuse/{self._context}/{name}", self._store)
+
+    def among(self, name: str, ranks: Sequence[int]) -> "Rendezvous":
+        """A meeting of these ranks alone, which it counts from 0."""
+        store = self.store_for(f"{name} {ranks[0]}")
+        group = dist.ProcessGroup(store, ranks.index(self.rank), len(ranks))
+        return Rendezvous(group, self.timeout)
 
     def _post(self, key: str, report: dict[str, Any]) -> None:
         self._store.set(key, json.dumps(report))
@@ -77,7 +83,7 @@ class Rendezvous:
                     )
             if time.monotonic() > deadline:
                 raise errors.PeerTimeoutError(
-                    f"rank {rank} did not join the context within {self._timeout:g} s"
+                    f"rank {rank} did not join the context within {self.timeout:g} s"
                 )
             time.sleep(_POLL_SECONDS)
         return _parse(rank, self._store.get(keys[rank]))

@@ -20,6 +20,11 @@ def network_identity() -> str:
     return _namespace("net")
 
 
+def user_identity() -> str:
+    """Equal in processes of a node that may open each other's files through /proc."""
+    return _namespace("user") if os.path.exists("/proc/self/ns/user") else ""
+
+
 def _namespace(kind: str) -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink(f'/proc/self/ns/{kind}')}"

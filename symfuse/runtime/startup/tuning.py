@@ -1,19 +1,27 @@
 """Tuning tables: which algorithm `symfuse tune` found fastest, by operation and size."""
 
 import json
+import logging
 import os
 import re
 import warnings
 from collections.abc import Collection
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 FORMAT = "symfuse-tuning"
-VERSION = 1
+VERSION = 2
 
 Choices = dict[str, list[tuple[int, str]]]
-"""`"<operation>/heap"` or `"<operation>/ordinary"` -> ascending `(from_bytes, algorithm)`."""
+"""`"<operation>/heap"` or `"<operation>/ordinary"` -> ascending `(from_bytes, algorithm)`.
+
+Version 2 adds `"<operation>/library"`, whose steps name `OURS` or `NCCL`, whichever was faster.
+"""
+LIBRARY, OURS, NCCL = "library", "symfuse", "nccl"
+
+_logger = logging.getLogger("symfuse")
 
 
 def path_for(hardware: str, world_size: int) -> Path:
@@ -40,6 +48,8 @@ def load(hardware: str, world_size: int, algorithms: Collection[str]) -> Choices
     try:
         return _parse(json.loads(path.read_bytes()), _header(hardware, world_size), algorithms)
     except FileNotFoundError:
+        if world_size > 1:  # A single rank has nothing to gain from one.
+            _say_whose(path, hardware, world_size)
         return {}
     except (OSError, ValueError) as error:
         warnings.warn(
@@ -50,14 +60,28 @@ def load(hardware: str, world_size: int, algorithms: Collection[str]) -> Choices
         return {}
 
 
+@cache  # Once in a process.
+def _say_whose(path: Path, hardware: str, world_size: int) -> None:
+    """A user who has tuned should learn that none of the tables applies."""
+    others = sorted(other.stem for other in path.parent.glob("*.world-*.json"))
+    if others:
+        _logger.warning(
+            "symfuse: no tuning table in %s is for %d ranks on %s, so the defaults apply. It has "
+            "%s; `symfuse tune` with these ranks and GPUs adds one",
+            *(path.parent, world_size, hardware, ", ".join(others)),
+        )
+
+
 def _parse(table: Any, header: dict[str, object], algorithms: Collection[str]) -> Choices:
     if not isinstance(table, dict) or not isinstance(table.get("choices"), dict):
         raise ValueError("it has no choices")
+    if table.get("version") == 1:  # It only lacks the comparison with NCCL.
+        table["version"] = VERSION
     for field, expected in header.items():
         if table.get(field) != expected:
             raise ValueError(f"its {field} is {table.get(field)!r}, not {expected!r}")
     for key, steps in table["choices"].items():
-        if not _well_formed(steps, algorithms):
+        if not _well_formed(steps, (OURS, NCCL) if key.endswith(f"/{LIBRARY}") else algorithms):
             raise ValueError(f"{key} is not a list of ascending [bytes, algorithm] pairs")
     return {key: [tuple(step) for step in steps] for key, steps in table["choices"].items()}
 
@@ -73,3 +97,7 @@ def _well_formed(steps: Any, algorithms: Collection[str]) -> bool:
 
 def lookup(choices: Choices, key: str, nbytes: int) -> str | None:
     return next((name for start, name in reversed(choices.get(key, [])) if start <= nbytes), None)
+
+
+def nccl_wins(choices: Choices, operation: str, nbytes: int) -> bool:
+    return lookup(choices, f"{operation}/{LIBRARY}", nbytes) == NCCL
