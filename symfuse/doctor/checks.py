@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
 import triton
 
 from symfuse.launchers.mps import MPS_CONTROL
@@ -25,6 +26,9 @@ from symfuse.runtime.version import __version__
 
 _DEFAULT_HEAP = 256 << 20
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd")
+_NVIDIA_VERSION = Path("/proc/driver/nvidia/version")
+# Not all of NCCL's, some of which name hosts.
+_STEERS = re.compile(r"SYMFUSE_|TRITON_|\w+_VISIBLE_DEVICES$|NCCL_(P2P|SHM|NVLS|MULTI_RANK)_|CC$")
 _ASK_MPI4PY = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
     "print(MPI.get_vendor()[0])"
@@ -36,6 +40,8 @@ class Finding(NamedTuple):
     """A warning costs speed or an optional feature. After a failure symfuse does not work."""
     text: str
     fix: str = ""
+    command: str = ""
+    """The line to type, which is never wrapped."""
 
 
 def gpu_count() -> int:
@@ -44,6 +50,7 @@ def gpu_count() -> int:
 
 def versions(device: str) -> Iterator[Finding]:
     yield Finding("ok", f"symfuse {__version__}, Python {platform.python_version()}")
+    yield Finding("ok", platform.platform())
     for package, version, oldest in (
         ("torch", str(torch.__version__), (2, 11)),
         ("triton", triton.__version__, (3, 6)),
@@ -61,6 +68,17 @@ def versions(device: str) -> Iterator[Finding]:
         except metadata.PackageNotFoundError:
             fix = f"pip install 'cuda-bindings=={cuda.partition('.')[0]}.*'"
             yield Finding("FAILED", f"CUDA {cuda}, but no cuda-bindings", fix)
+    with suppress(OSError):
+        for number in re.findall(r"\d+\.\d+[.\d]*", _NVIDIA_VERSION.read_text())[:1]:
+            yield Finding("ok", f"NVIDIA's driver {number}")
+    if device == "cuda" and dist.is_nccl_available():
+        nccl = dist.ProcessGroupNCCL.get_runtime_nccl_version()  # type: ignore[call-arg]
+        yield Finding("ok", f"NCCL {'.'.join(map(str, nccl))}")
+
+
+def settings() -> Iterator[Finding]:
+    lines = [f"{name}={text}" for name, text in sorted(os.environ.items()) if _STEERS.match(name)]
+    yield Finding("note", "\n".join(lines) or "no variable that steers symfuse is set")
 
 
 def devices(device: str) -> Iterator[Finding]:
@@ -92,26 +110,6 @@ def _no_gpu(wanted: bool) -> Finding:
     return Finding("FAILED" if wanted else "warning", "PyTorch sees no GPU", fix)
 
 
-def peer_access() -> Iterator[Finding]:
-    gpus = range(gpu_count())
-    if not gpus:
-        yield Finding("note", "no GPU")
-        return
-    reach = [[a == b or torch.cuda.can_device_access_peer(a, b) for b in gpus] for a in gpus]
-    lines = ["from \\ to" + "".join(f"{b:>5}" for b in gpus)]
-    for a in gpus:
-        cells = ("-" if a == b else "yes" if reach[a][b] else "NO" for b in gpus)
-        lines.append(f"{a:>9}" + "".join(f"{cell:>5}" for cell in cells))
-    if all(map(all, reach)):
-        yield Finding("ok", "\n".join(lines))
-    else:
-        fix = (
-            "symfuse's kernels need peer access. Pick GPUs that have it with CUDA_VISIBLE_DEVICES; "
-            "`nvidia-smi topo -m` shows their links. Over PCIe, ACS or the IOMMU may block it."
-        )
-        yield Finding("warning", "\n".join(lines), fix)
-
-
 def mps() -> Iterator[Finding]:
     pipes = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
     if not (gpu_count() and torch.version.cuda):
@@ -130,7 +128,7 @@ def mpi() -> Iterator[Finding]:
         yield Finding("note", "no mpirun; torchrun and srun do not need it")
         return
     try:
-        banner = _output_of(mpirun, "--version")
+        banner = output_of(mpirun, "--version")
     except ChildProcessError as error:
         yield Finding(
             "warning", f"{mpirun} does not run: {error}", "Reinstall it, or use torchrun."
@@ -140,7 +138,7 @@ def mpi() -> Iterator[Finding]:
     yield Finding("ok", f"{mpirun} ({'Open MPI' if open_mpi else 'of the MPICH family'})")
     library = "Set MPI4PY_LIBMPI to the libmpi.so that belongs to this mpirun."
     try:
-        vendor = _output_of(sys.executable, "-c", _ASK_MPI4PY).strip()  # Loading it may crash.
+        vendor = output_of(sys.executable, "-c", _ASK_MPI4PY).strip()  # Loading it may crash.
     except ChildProcessError as error:
         fix = "pip install mpi4py" if "No module named" in str(error) else library
         yield Finding("warning", f"ranks under mpirun need mpi4py: {error}", fix)
@@ -151,7 +149,7 @@ def mpi() -> Iterator[Finding]:
         yield Finding("warning", f"mpi4py loads {vendor}, which is another MPI", library)
 
 
-def _output_of(*argv: str) -> str:
+def output_of(*argv: str) -> str:
     try:
         done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=20)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -185,8 +183,12 @@ def shared_memory(device: str, ranks: int) -> Iterator[Finding]:
 
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     text = f"{format_size(free)} is free in /dev/shm"
-    if gpu_count() > 1 and free < 1 << 30:
-        yield Finding("warning", text, "NCCL needs room there: docker run --shm-size=1g")
+    if free < (1 << 30 if gpu_count() > 1 else 16 << 20):
+        fix = (
+            "NCCL and the serving engines need room there. Delete what dead jobs have left, start "
+            "the container with `docker run --shm-size=1g`, or as root:"
+        )
+        yield Finding("warning", text, fix, "mount -o remount,size=8G /dev/shm")
     else:
         yield Finding("ok", text)
 

@@ -1,13 +1,17 @@
 """The arguments and the output of `symfuse doctor`."""
 
 import argparse
+import os
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
 from symfuse.doctor import checks
 from symfuse.doctor.checks import Finding
+from symfuse.doctor.links import link_matrix
 from symfuse.doctor.self_test import self_test
+from symfuse.doctor.toolchain import toolchain
 from symfuse.runtime.device.layout import MAX_RANKS
 
 _INDENT = " " * 11
@@ -37,15 +41,20 @@ def doctor(args: argparse.Namespace) -> int:
 
     def section(title: str, findings: Iterator[Finding]) -> None:
         print(title, flush=True)
-        for status, text, fix in _despite_errors(findings):
+        for status, text, fix, command in _despite_errors(findings):
             counts[status] += 1
+            text = _without_home(text)
             print(f"  {status:9}{textwrap.indent(text, _INDENT)[len(_INDENT) :]}", flush=True)
             if fix:
                 print(textwrap.indent(textwrap.fill(f"Fix: {fix}", 88), _INDENT))
+            if command:
+                print(f"{_INDENT}  {command}")
 
     section("Versions", checks.versions(device))
     section("Devices", checks.devices(device))
-    section("Peer access", checks.peer_access())
+    section("Settings", checks.settings())
+    section("Links", link_matrix())
+    section("Compiler and cache", toolchain(device))
     section("MPS", checks.mps())
     section("MPI", checks.mpi())
     section("Shared memory", checks.shared_memory(device, ranks))
@@ -53,6 +62,12 @@ def doctor(args: argparse.Namespace) -> int:
     section("Self-test", skipped if counts["FAILED"] else self_test(device, ranks, args.timeout))
     print(f"\nFailures: {counts['FAILED']}. Warnings: {counts['warning']}.")
     return int(counts["FAILED"] > 0)
+
+
+def _without_home(text: str) -> str:
+    """The output is for bug reports, which need not name the user."""
+    home = os.path.expanduser("~").rstrip("/")
+    return re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", text) if home else text
 
 
 def _despite_errors(findings: Iterator[Finding]) -> Iterator[Finding]:

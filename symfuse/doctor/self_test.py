@@ -1,5 +1,6 @@
 """The self-test. Its ranks are processes of their own, so a crash or a hang is only a finding."""
 
+import json
 import os
 import socket
 import subprocess
@@ -13,10 +14,17 @@ from pathlib import Path
 from symfuse.doctor.checks import Finding, last_words
 from symfuse.launchers.agent import loopback
 
+MARK = "symfuse-doctor:"
+
 _RANK = (sys.executable, "-m", "symfuse.doctor.rank")
 _TOO_SLOW = (
     "A busy machine may need a longer --timeout. If that does not help, look for a stuck process "
     "on the GPUs, and try fewer of them with CUDA_VISIBLE_DEVICES."
+)
+_NO_PEER_ACCESS = (
+    "Jobs on these GPUs are right, but run at NCCL's speed or less. Let each rank see all GPUs, "
+    "without MIG, and use at most 8 over PCIe. If data is lost or wrong, turn off PCIe ACS, or "
+    "boot with iommu=pt. `nvidia-smi topo -p2p w` shows what the driver claims."
 )
 # Words in a rank's error, and what to do about it.
 _FIXES = {
@@ -67,6 +75,11 @@ def self_test(device: str, ranks: int, seconds: float) -> Iterator[Finding]:
         else:
             took = time.monotonic() - started
             yield Finding("ok", f"{what}: all-reduces and a fused norm are right ({took:.0f} s)")
+            said = (logs / "0").read_text(errors="replace").partition(MARK)[2]
+            obstacle, paths = json.loads(said.partition("\n")[0])
+            if obstacle:
+                yield Finding("warning", f"peer access failed: {obstacle}", _NO_PEER_ACCESS)
+            yield Finding("note", f"paths of {what}:\n{paths}")
 
 
 def _environments(ranks: int) -> list[dict[str, str]]:

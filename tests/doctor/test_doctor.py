@@ -1,6 +1,9 @@
 """`symfuse doctor`, on this machine and on made-up ones."""
 
+import ctypes
 import os
+import re
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -9,8 +12,9 @@ import torch
 import triton
 
 from symfuse import cli
-from symfuse.doctor import checks, command, self_test
+from symfuse.doctor import checks, command, self_test, toolchain
 from symfuse.runtime.arch import arch_of
+from symfuse.runtime.startup import links, smi
 
 pytestmark = pytest.mark.tooling
 
@@ -32,6 +36,9 @@ def bare_machine(monkeypatch, tmp_path):
     monkeypatch.setattr(checks, "gpu_count", lambda: 0)
     monkeypatch.setattr(checks, "_DRIVER_FILES", ())
     monkeypatch.setattr(command, "self_test", lambda *_: iter(()))
+    monkeypatch.setattr(links, "ask", links.ask.__wrapped__)
+    monkeypatch.setattr(smi, "ports_of", lambda _: ctypes.CDLL("no-nvml"))
+    monkeypatch.delenv("CC", raising=False)
     return tmp_path
 
 
@@ -62,8 +69,28 @@ def test_this_machine_passes(doctor, pytestconfig):
     device = pytestconfig.getoption("device")
     status, text = doctor("--device", device, "--ranks", "2", "--timeout", "400")
     assert f"ok 2 ranks on {device}: all-reduces and a fused norm are right" in text
+    assert re.search(r"all_reduce, ordinary \(cost model\): packets, .*streamed from \d", text)
+    assert re.search(r"reduce_scatter_rmsnorm, heap \(cost model\): .*direct", text)
     assert f"triton {triton.__version__}" in text
     assert status == 0
+
+
+WITHOUT_PEER_ACCESS = """
+import sys
+from symfuse.doctor import rank
+from symfuse.runtime.memory.cpu import CpuProvider
+CpuProvider.can_reach = lambda *_: False
+rank.main(sys.argv[1], float(sys.argv[2]))
+"""
+
+
+@pytest.mark.slow
+def test_a_self_test_that_falls_back_says_why(monkeypatch):
+    monkeypatch.setattr(self_test, "_RANK", [sys.executable, "-c", WITHOUT_PEER_ACCESS])
+    right, fallback, paths = self_test.self_test("cpu", 2, 400)
+    assert (right.status, fallback.status) == ("ok", "warning")
+    assert "rank 0 has no peer access to the GPU of rank 1" in fallback.text
+    assert "every operation goes through NCCL or Gloo" in paths.text
 
 
 def test_no_gpu_is_a_failure_only_if_one_is_asked_for(doctor, bare_machine):
@@ -86,7 +113,62 @@ def test_gpus_and_their_peer_access(doctor, three_gpus):
     assert "ok cuda:1 Card, 132 SMs, 80" in text
     assert "cuda:2 is sm_70; symfuse supports" in text
     assert "warning from \\ to 0 1 2 0 - yes NO 1 yes - NO 2 NO NO - Fix:" in text
+    assert "the links are unknown, so the cost model takes the data sheet's: no-nvml" in text
     assert status == 1
+
+
+def test_the_link_matrix(doctor, three_gpus, monkeypatch):
+    def ports_of(device):
+        return smi.Ports(str(device.index), 32, 0, "NVLink", {str(device.index ^ 1): 300})
+
+    monkeypatch.setattr(smi, "ports_of", ports_of)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: True)
+    rows = "0 - NVLink 300 PCIe 32 1 NVLink 300 - PCIe 32 2 PCIe 32 PCIe 32 -"
+    assert f"ok from \\ to 0 1 2 {rows} in GB/s" in doctor()[1]
+
+
+def test_a_missing_or_broken_c_compiler(doctor, bare_machine, monkeypatch):
+    status, text = doctor()
+    assert re.search("warning no C compiler.* apt-get install gcc", text) and status == 0
+    assert next(toolchain.toolchain("cuda")).status == "FAILED"
+    script(bare_machine / "gcc", "echo gcc 12")
+    assert next(toolchain.toolchain("cuda")) == checks.Finding("ok", "gcc 12")
+    monkeypatch.setenv("CC", "absent-cc")
+    assert next(toolchain.toolchain("cuda")).command == "unset CC"
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda *_: str(bare_machine))
+    assert re.search(r"no Python.h in .* apt-get install python3\.\d+-dev", doctor()[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "blocks", "expected"),
+    [
+        (None, 0, "cannot write its cache in ~/file/cache"),
+        (os.ST_NOEXEC, 1 << 20, "mounted noexec"),
+        (0, 1, "with 4KiB free"),
+    ],
+)
+def test_an_unusable_cache(doctor, bare_machine, monkeypatch, flags, blocks, expected):
+    (bare_machine / "file").touch()
+    monkeypatch.setenv("HOME", str(bare_machine))
+    system = SimpleNamespace(f_flag=flags, f_bavail=blocks, f_frsize=4096, f_blocks=1, f_bfree=1)
+    monkeypatch.setattr(os, "statvfs", lambda _: system)
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(bare_machine / ("file/cache" if flags is None else "cache"))
+        _, text = doctor()
+    assert re.search(f"{expected}.* export TRITON_CACHE_DIR=", text)
+    assert str(bare_machine) not in text
+
+
+def test_a_full_dev_shm(doctor, bare_machine, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    assert re.search("warning 0B is free in /dev/shm Fix: .* mount -o remount", doctor()[1])
+
+
+def test_the_settings_name_no_host(doctor, bare_machine, monkeypatch):
+    monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
+    monkeypatch.setenv("NCCL_COMM_ID", "a-host:1")
+    _, text = doctor()
+    assert "NCCL_P2P_DISABLE=1" in text and "a-host" not in text
 
 
 def test_mps(three_gpus, bare_machine):
