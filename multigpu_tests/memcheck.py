@@ -10,6 +10,7 @@ import symfuse
 from multigpu_tests import calls, gemms
 from multigpu_tests.fused.test_dispatch import Traffic
 from multigpu_tests.fused.test_moe import Layer
+from multigpu_tests.fused.test_moe_ending import Ending
 from multigpu_tests.helpers import mine, per_rank, place
 from multigpu_tests.nodes import spanning
 from tests import reference
@@ -54,8 +55,13 @@ def experts(ctx):
     result = symfuse.shared_expert(place(ctx, x), model.experts, ctx)
     model.assert_close(calls.own_rows(ctx, result), calls.own_rows(ctx, model.exact(x).sum(0)))
     Traffic(ctx, (5, 2)).round_trip()
+    Traffic(ctx, (5, 2)).round_trip(layout="packed")
     layer = Layer(Traffic(ctx, (5, 2)), shared_count=1)
     layer.check(layer())
+    assert symfuse.routed_experts(*layer.traffic.inputs(), layer.own).isfinite().all()
+    for algorithm in ("packets", "streamed"):
+        ending = Ending(ctx, 3, hidden=2500)
+        assert_same_bits(ending(algorithm=algorithm).values, ending.unfused().values)
 
 
 def matmuls(ctx):

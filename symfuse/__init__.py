@@ -9,11 +9,11 @@ from symfuse.api.collectives import (
     reduce_scatter,
 )
 from symfuse.api.context import Context
-from symfuse.api.experts import combine, dispatch, moe, shared_expert
+from symfuse.api.experts import combine, dispatch, moe, routed_experts, shared_expert
 from symfuse.api.linear import ColumnParallelLinear, RowParallelLinear
 from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
 from symfuse.api.moe_module import MoE
-from symfuse.api.norms import all_reduce_rmsnorm, reduce_scatter_rmsnorm
+from symfuse.api.norms import all_reduce_rmsnorm, moe_all_reduce_rmsnorm, reduce_scatter_rmsnorm
 from symfuse.api.quant import all_gather_quant, dequantize, quantize
 from symfuse.api.warm_up import warm_up
 from symfuse.api.weights import quantize_experts
@@ -71,11 +71,13 @@ __all__ = [
     "is_supported",
     "matmul_reduce_scatter",
     "moe",
+    "moe_all_reduce_rmsnorm",
     "moe_heap_size",
     "quantize",
     "quantize_experts",
     "reduce_scatter",
     "reduce_scatter_rmsnorm",
+    "routed_experts",
     "shard_range",
     "shared_expert",
     "warm_up",

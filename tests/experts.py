@@ -6,7 +6,7 @@ import torch
 
 from symfuse import quantize_experts
 from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.mlp import plan_routed, plan_shared, plan_up
+from symfuse.fused.moe.mlp import plan_shared, plan_up
 from symfuse.runtime.calls.alone import run_alone
 from symfuse.runtime.calls.request import Request
 from symfuse.runtime.launch.buffers import Buffer
@@ -49,7 +49,7 @@ def alone(add_steps):
     return run
 
 
-run_up, run_shared, run_routed = map(alone, (plan_up, plan_shared, plan_routed))
+run_up, run_shared = map(alone, (plan_up, plan_shared))
 
 
 def normal(shape, dtype=torch.bfloat16, seed=0):

@@ -26,7 +26,7 @@ HIDDEN, INT8, FP8 = 64, "int8_per_token", "fp8_per_token"
 def tensors_of(result):
     """Those of a result or an argument. What lies past a dispatch's counts is undefined."""
     if isinstance(result, symfuse.DispatchResult):
-        return [result.counts, result.tokens[0, :1]]
+        return [result.counts, result.tokens.flatten(0, -2)[:1]]
     if isinstance(result, symfuse.NormResult):
         result = [getattr(result, field.name) for field in dataclasses.fields(result)]
     return [leaf for leaf in tree_flatten(result)[0] if isinstance(leaf, torch.Tensor)]
@@ -57,7 +57,9 @@ class Sample:
     def value(self, name):
         world, rows, is_gemm = self.ctx.world_size, self.rows, "matmul" in self.name
         match name:
-            case "x":
+            case "x" | "shared_output":
+                return self.tensor(rows, HIDDEN)
+            case "y" if "topk_rows" in self.parameters:
                 return self.tensor(rows, HIDDEN)
             case "weight" if is_gemm:
                 return self.tensor(HIDDEN, HIDDEN)
@@ -71,7 +73,7 @@ class Sample:
                 return symfuse.quantize(self.value("x"), INT8)[name == "scales"]
             case "experts" | "shared":
                 return self.experts()
-            case "topk_ids":
+            case "topk_ids" | "topk_rows":
                 return (torch.arange(rows, device=self.ctx.device) % world)[:, None]
             case "topk_weights":
                 return self.tensor(rows, 1, dtype=torch.float32)
@@ -105,8 +107,12 @@ class Sample:
                 return {}, None
             case "weight" if "matmul" in self.name:
                 return {}, None
-            case "topk_ids":
+            case "topk_ids" | "topk_rows":
                 return {}, {name: self.value(name).int()}
+            case "layout":
+                other = "packed"
+            case "first_expert":
+                other = 1
             case "op":
                 other = "avg"
             case "dim":

@@ -79,7 +79,14 @@ def experts(ctx):
     def run(x):
         ids, weights = (x[:, :2] > 0).int() + ctx.world_size - 2, x[:, 2:4]
         sent = symfuse.dispatch(x, ids, weights, ctx, num_experts=ctx.world_size, max_tokens=16)
+        sizes = {"num_experts": ctx.world_size, "max_tokens": 16}
+        packed = symfuse.dispatch(x, ids, weights, ctx, layout="packed", **sizes)
+        y, rows = symfuse.routed_experts(x, ids, weights, mlp, finalize=False)
         return [
+            packed.expert_ids,
+            symfuse.combine(packed.tokens, packed.handle, ctx),
+            symfuse.routed_experts(x, ids, weights, mlp, shared_output=x),
+            symfuse.moe_all_reduce_rmsnorm(y, rows, weights, w1[0, 0], ctx).values,
             sent.counts,
             symfuse.combine(sent.tokens, sent.handle, ctx, scale=0.5, residual=x),
             symfuse.moe(x, ids, weights, mlp, ctx, max_tokens=16, routed_scale=2.5),

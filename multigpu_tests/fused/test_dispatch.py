@@ -8,6 +8,7 @@ import torch
 
 import symfuse
 from multigpu_tests.helpers import delay, guarded, mine, on
+from multigpu_tests.nodes import on_nodes, spanning
 from multigpu_tests.runtime.test_faults import assert_faults, assert_poisoned
 from symfuse import HeapExhaustedError, MismatchError, SymfuseError
 from tests import reference
@@ -54,18 +55,28 @@ class Traffic:
         return symfuse.dispatch(*(inputs or self.inputs()), self.ctx, **options)
 
     def check_dispatch(self, result, fmt=None):
-        capacity = self.ctx.world_size * self.max_tokens
-        assert result.tokens.shape == (self.per_rank, capacity, self.hidden)
+        capacity, start = self.ctx.world_size * self.max_tokens, 0
         assert (result.scales is None) == (fmt is None)
+        is_packed = result.expert_ids is not None
+        if not is_packed:
+            assert result.tokens.shape == (self.per_rank, capacity, self.hidden)
+        expert_ids = torch.full(result.tokens.shape[:1], -1, dtype=torch.int32)
         for index, expert in enumerate(self.own_experts):
             rows = [self.x[rank][token] for rank, token in routing.members(self.ids, expert)]
             assert result.counts[index] == len(rows)
+            place = slice(start, start + len(rows)) if is_packed else (index, slice(len(rows)))
             if rows:
                 planes = reference.quantize(torch.stack(rows), fmt) if fmt else [torch.stack(rows)]
                 for actual, expected in zip(result, planes, strict=False):
-                    assert_same_bits(actual[index, : len(rows)], expected)
+                    assert_same_bits(actual[place], expected)
+            expert_ids[start : start + len(rows)] = index
+            start += len(rows) + -len(rows) % 128
+        if is_packed:
+            assert_same_bits(result.expert_ids, expert_ids)
 
-    def run_experts(self, tokens):
+    def run_experts(self, tokens, expert_ids=None):
+        if expert_ids is not None:
+            return stand_in(self.own_experts[0] + expert_ids[:, None], tokens)
         return torch.stack([*map(stand_in, self.own_experts, tokens)])
 
     def check_combine(self, result, **options):
@@ -73,10 +84,11 @@ class Traffic:
         expected = routing.combine(stand_in, x, ids, weights, self.per_rank, **options)
         assert_same_bits(result, expected)
 
-    def round_trip(self, inputs=None):
-        sent = self.dispatch(inputs)
+    def round_trip(self, inputs=None, **options):
+        sent = self.dispatch(inputs, **options)
         self.check_dispatch(sent)
-        self.check_combine(symfuse.combine(self.run_experts(sent.tokens), sent.handle, self.ctx))
+        y = self.run_experts(sent.tokens, sent.expert_ids)
+        self.check_combine(symfuse.combine(y, sent.handle, self.ctx))
 
 
 @pytest.mark.parametrize(
@@ -97,9 +109,49 @@ def test_random_routing(ctx, tokens, options):
 @pytest.mark.gpu
 @pytest.mark.ranks(2, 3, 8)
 @pytest.mark.parametrize("tokens", [128, 600])
-def test_a_large_models_sizes(ctx, tokens):
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_large_models_sizes(ctx, tokens, layout):
     sizes = {"hidden": 7168, "top_k": 8, "per_rank": 4, "max_tokens": tokens}
-    Traffic(ctx, (tokens,) * ctx.world_size, **sizes).round_trip()
+    Traffic(ctx, (tokens,) * ctx.world_size, **sizes).round_trip(layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tokens", "options"),
+    [
+        on_nodes("aa", (5, 2), {}),
+        on_nodes("aa", (0, 0), {}, slow=True),
+        on_nodes("aa", (2, 1), {"per_rank": 260, "top_k": 8, "hidden": 4}, slow=True),
+        on_nodes("aa", (130, 3), {"max_tokens": 130}, slow=True),
+        on_nodes("aab", (1, 2, 0), {"max_tokens": 2, "top_k": 1, "seed": 1}, slow=True),
+    ],
+)
+def test_the_packed_layout(new_context, nodes, tokens, options):
+    traffic = Traffic(spanning(new_context, nodes), tokens, **options)
+    if tokens[0] > 128:  # An expert that takes two blocks of rows.
+        traffic.ids[0][:, 0] = 1
+    traffic.round_trip(layout="packed")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("ue8m0", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_packed_scales_lie_as_deep_gemm_takes_them(ctx, ue8m0):
+    traffic, fmt = Traffic(ctx, (2, 1), hidden=600), Format("fp8_per_group", ue8m0=ue8m0)
+    sent = traffic.dispatch(quant=as_quant(fmt, ctx.device), layout="packed")
+    traffic.check_dispatch(sent, fmt)
+    assert sent.scales.stride() == (1, len(sent.tokens)) and len(sent.tokens) % 128 == 0
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("name", "layout", "nodes"),
+    [("fp8_per_token", "padded", "aa"), ("fp8_per_group", "packed", "ab")],
+)
+def test_tokens_that_are_quantised_already(new_context, name, layout, nodes):
+    traffic = Traffic(ctx := spanning(new_context, nodes), (2, 1), hidden=328, max_tokens=2)
+    (x, *choices), fmt = traffic.inputs(), Format(name)
+    values, scales = symfuse.quantize(x, as_quant(fmt, ctx.device))
+    sent = traffic.dispatch([values, *choices], x_scales=scales, layout=layout)
+    traffic.check_dispatch(sent, fmt)
 
 
 @pytest.mark.ranks(3)
@@ -194,12 +246,17 @@ def test_bad_arguments_leave_the_context_usable(ctx, new_context):
     x, ids, weights = traffic.inputs()
     y, _, _, handle = traffic.dispatch()
     by_column = symfuse.Quant("fp8_per_group", layout="column_major")
+    in_fp8 = [x.to(torch.float8_e4m3fn), ids, weights]
     for kind, text, call in [
         (ValueError, "3 tokens, but max_tokens is 2", lambda: traffic.dispatch(max_tokens=2)),
         (TypeError, "max_tokens must be an int", lambda: traffic.dispatch(max_tokens=5.0)),
         (ValueError, "cannot share num_experts=7", lambda: traffic.dispatch(num_experts=7)),
         (ValueError, "not as mxfp4", lambda: traffic.dispatch(quant="mxfp4")),
         (ValueError, "row-major", lambda: traffic.dispatch(quant=by_column)),
+        (ValueError, "layout must be", lambda: traffic.dispatch(layout="landed")),
+        (ValueError, "takes no x_scales", lambda: traffic.dispatch(x_scales=weights)),
+        (ValueError, "needs x_scales", lambda: traffic.dispatch(in_fp8)),
+        (ValueError, "x_scales has shape", lambda: traffic.dispatch(in_fp8, x_scales=weights)),
         (TypeError, "topk_ids has dtype", lambda: traffic.dispatch([x, weights, weights])),
         (ValueError, "[3, 72] and [2, 3]", lambda: traffic.dispatch([x, ids[:2], weights])),
         (ValueError, "topk_weights has shape", lambda: traffic.dispatch([x, ids, weights[:2]])),
@@ -217,13 +274,15 @@ def test_bad_arguments_leave_the_context_usable(ctx, new_context):
 
 @pytest.mark.gpu
 @pytest.mark.ranks(2, 8)
-def test_a_graph_replays_with_new_routing(ctx):
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_graph_replays_with_new_routing(ctx, layout):
     traffic = Traffic(ctx, (5,) * ctx.world_size)
     inputs, graph = traffic.inputs(), torch.cuda.CUDAGraph()
-    traffic.round_trip(inputs)
+    traffic.round_trip(inputs, layout=layout)
     with torch.cuda.graph(graph):
-        sent = traffic.dispatch(inputs)
-        result = symfuse.combine(traffic.run_experts(sent.tokens), sent.handle, ctx)
+        sent = traffic.dispatch(inputs, layout=layout)
+        y = traffic.run_experts(sent.tokens, sent.expert_ids)
+        result = symfuse.combine(y, sent.handle, ctx)
     for seed in range(1, 20):
         traffic = Traffic(ctx, traffic.tokens, seed=seed)
         for captured, new in zip(inputs, traffic.inputs(), strict=True):

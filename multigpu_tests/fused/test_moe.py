@@ -8,6 +8,7 @@ from multigpu_tests.fused.test_dispatch import Traffic
 from multigpu_tests.helpers import delay, on
 from multigpu_tests.runtime.test_faults import assert_faults, assert_poisoned
 from tests import reference
+from tests.experts import random_model
 from tests.formats import as_quant
 from tests.reference import Format, routing
 from tests.reference.experts import Weights, each_expert
@@ -57,6 +58,7 @@ class Layer:
     ("tokens", "shared_count", "dtype", "fmt"),
     [
         on(1, (3,), 0, torch.float16, None),
+        on(1, (2,), 1, torch.bfloat16, Format("fp8_per_group")),
         on(2, (5, 2), 2, torch.bfloat16, Format("fp8_per_token")),
         on(4, (0, 5, 0, 1), 1, torch.bfloat16, None),
     ],
@@ -73,14 +75,29 @@ def test_the_shared_expert_counts_once_and_unscaled(ctx):
     layer.check(layer(routed_scale=2.5), scale=0.0)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2)
 def test_a_stray_id_fails_every_rank(new_context):
-    layer = Layer(Traffic(new_context(), (2, 2), per_rank=1, max_tokens=2), 0)
-    layer.traffic.ids[0][1, 0], results = 2, []
+    ctx, results = new_context(), []
+    layer = Layer(Traffic(ctx, (2,) * ctx.world_size, per_rank=2 // ctx.world_size), 0)
+    layer.traffic.ids[0][1, 0] = 2
     message = assert_faults(layer.ctx, symfuse.SymfuseError, lambda: results.append(layer()))
     assert "the id 2," in message
     assert "moe(" in message and "num_experts=2" in message
     assert_poisoned(results)  # On a GPU the call returns before its kernels fail.
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("smooth", [False, True])
+def test_tokens_that_land_once_meet_quantised_experts(ctx, smooth):
+    """With all choices on one rank, it has the bits of that rank's experts alone."""
+    experts = random_model(
+        ctx.device, "int8_per_channel", hidden=72, inner=8, smooth=smooth
+    ).experts
+    traffic = Traffic(ctx, (3, 1), per_rank=2)
+    traffic.ids = [ids.masked_fill(ids < 2, -1) for ids in traffic.ids]
+    result = symfuse.moe(*traffic.inputs(), experts, ctx, max_tokens=5)
+    assert result.any()
+    assert_same_bits(result, symfuse.routed_experts(*traffic.inputs(), experts, first_expert=2))
 
 
 @pytest.mark.ranks(1)
@@ -100,7 +117,7 @@ def test_bad_arguments(ctx):
 
 
 @pytest.mark.gpu
-@pytest.mark.ranks(2, 8)
+@pytest.mark.ranks(1, 2, 8)
 def test_a_graph_replays_with_new_routing(ctx):
     layer, graph = Layer(Traffic(ctx, (5,) * ctx.world_size), 1), torch.cuda.CUDAGraph()
     inputs = layer.traffic.inputs()

@@ -1,5 +1,7 @@
 """Shared experts and expert parallelism."""
 
+from typing import Any
+
 from torch import Tensor
 
 from symfuse.api.context import Context
@@ -8,6 +10,7 @@ from symfuse.fused.moe.combine import Combine
 from symfuse.fused.moe.dispatch import Dispatch, DispatchResult
 from symfuse.fused.moe.experts import Experts
 from symfuse.fused.moe.layer import Moe
+from symfuse.fused.moe.routed import RoutedExperts
 from symfuse.fused.moe.routing import DispatchHandle
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.quant.formats import QuantLike
@@ -43,6 +46,45 @@ def shared_expert(
 
 
 @never_compiled
+def routed_experts(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    first_expert: int = 0,
+    x_scales: Tensor | None = None,
+    shared_output: Tensor | None = None,
+    routed_scale: float = 1.0,
+    finalize: bool = True,
+) -> Any:
+    """This rank's term of `routed_scale * routed + shared_output`, to be summed over the ranks.
+
+    It meets no peer. Every rank has all tokens, and either a slice of each expert or some of them.
+
+    Args:
+        x: `[tokens, hidden]`. `x_scales` are for one that is already e4m3 or int8.
+        topk_ids, topk_weights: `[tokens, top_k]`. An id that is not among `experts` adds nothing.
+        first_expert: the id of the first of `experts`.
+        finalize: if False, stop before the weighted sum, and return the `(y, topk_rows)` that
+            `moe_all_reduce_rmsnorm` takes.
+    """
+    return run(
+        RoutedExperts,
+        None,
+        x=x,
+        topk_ids=topk_ids,
+        topk_weights=topk_weights,
+        experts=experts,
+        first_expert=first_expert,
+        x_scales=x_scales,
+        shared_output=shared_output,
+        routed_scale=routed_scale,
+        finalize=finalize,
+    )
+
+
+@never_compiled
 def dispatch(
     x: Tensor,
     topk_ids: Tensor,
@@ -52,6 +94,8 @@ def dispatch(
     num_experts: int,
     max_tokens: int,
     quant: QuantLike | None = None,
+    layout: str = "padded",
+    x_scales: Tensor | None = None,
 ) -> DispatchResult:
     """Send this rank's tokens to their experts, and receive the tokens of this rank's experts.
 
@@ -61,6 +105,9 @@ def dispatch(
         topk_weights: `[tokens, top_k]`, which `combine` applies.
         num_experts: over all ranks. Each holds an equal, contiguous range.
         quant: "fp8_per_token" or "fp8_per_group", to send and return the tokens in that format.
+        layout: "padded" gives each expert room for every token. "packed" is DeepGEMM's
+            contiguous layout, whose `m_indices` are the result's `expert_ids`.
+        x_scales: for an `x` that is in such a format already.
     """
     return run(
         Dispatch,
@@ -71,6 +118,8 @@ def dispatch(
         num_experts=num_experts,
         max_tokens=max_tokens,
         quant=quant,
+        layout=layout,
+        x_scales=x_scales,
     )
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from symfuse.api.context import Context
 from symfuse.api.run import run
+from symfuse.fused.moe.ending import MoeAllReduceRmsNorm
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
 from symfuse.fused.norm.reduce_scatter import ReduceScatterRmsNorm
 from symfuse.fused.norm.request import NormResult
@@ -82,6 +83,54 @@ def all_reduce_rmsnorm(
         ctx,
         x=x,
         weight=weight,
+        residual=residual,
+        eps=eps,
+        quant=quant,
+        out=out,
+        residual_out=residual_out,
+        weight_offset=weight_offset,
+        keep_normed=keep_normed,
+        algorithm=algorithm,
+    )
+
+
+@never_compiled
+def moe_all_reduce_rmsnorm(
+    y: Tensor,
+    topk_rows: Tensor,
+    topk_weights: Tensor,
+    weight: Tensor,
+    ctx: Context,
+    *,
+    shared_output: Tensor | None = None,
+    routed_scale: float = 1.0,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    quant: QuantLike | None = None,
+    out: OutLike = None,
+    residual_out: Tensor | None = None,
+    weight_offset: float = 0.0,
+    keep_normed: bool = False,
+    algorithm: str | None = None,
+) -> NormResult:
+    """`all_reduce_rmsnorm` of `routed_scale * sum(topk_weights * y[topk_rows]) + shared_output`.
+
+    It ends a tensor-parallel MoE layer, in one kernel at decode sizes.
+
+    Args:
+        y: `[rows, hidden]`, the unweighted results of this rank's experts, in any order.
+        topk_rows: `[tokens, top_k]`: each choice's row of `y`, or -1 if it has none on this rank.
+        shared_output: `[tokens, hidden]`, this rank's term of the shared expert's result.
+    """
+    return run(
+        MoeAllReduceRmsNorm,
+        ctx,
+        y=y,
+        topk_rows=topk_rows,
+        topk_weights=topk_weights,
+        weight=weight,
+        shared_output=shared_output,
+        routed_scale=routed_scale,
         residual=residual,
         eps=eps,
         quant=quant,

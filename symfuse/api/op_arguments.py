@@ -113,12 +113,12 @@ class _Handle(Codec):
     def encode(self, value: Any) -> list[Any]:
         number = None if value._call is None else value._call.number
         sizes = value._experts, value._max_tokens, value._tokens
-        return [value._context, number, *sizes, [*value._routes]]
+        return [value._context, number, *sizes, [*value._routes], value._expert_ids]
 
     def decode(self, *arguments: Any) -> Any:
-        context, number, *sizes, routes = arguments
+        context, number, *sizes, routes, ids = arguments
         call = None if number is None else CallNumber(number)
-        return DispatchHandle(context, call, *sizes, Routes(*routes))  # type: ignore[call-arg]
+        return DispatchHandle(context, call, *sizes, Routes(*routes), ids)  # type: ignore[call-arg]
 
 
 _QUANT = _Quant("str? {}", "Tensor? {}_scale", "float? {}_fixed_scale")
@@ -141,6 +141,6 @@ CODECS: dict[object, Codec] = {
     Experts | None: _EXPERTS,
     DispatchHandle: _Handle(
         *("str {}_context", "SymInt? {}_call", "SymInt {}_experts"),
-        *("SymInt {}_max_tokens", "SymInt {}_tokens", "Tensor[] {}_routes"),
+        *("SymInt {}_max_tokens", "SymInt {}_tokens", "Tensor[] {}_routes", "Tensor? {}_ids"),
     ),
 }

@@ -11,7 +11,9 @@ from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.fused.moe.combine import Combine
 from symfuse.fused.moe.dispatch import Dispatch
+from symfuse.fused.moe.ending import MoeAllReduceRmsNorm
 from symfuse.fused.moe.layer import Moe
+from symfuse.fused.moe.routed import RoutedExperts
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
 from symfuse.fused.norm.reduce_scatter import ReduceScatterRmsNorm
@@ -39,6 +41,8 @@ OPERATIONS: dict[str, type[Request]] = {
     "dispatch": Dispatch,
     "combine": Combine,
     "moe": Moe,
+    "routed_experts": RoutedExperts,
+    "moe_all_reduce_rmsnorm": MoeAllReduceRmsNorm,
 }
 """By the name of their custom op."""
 

@@ -17,6 +17,7 @@ from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.fused.moe.combine import Combine
 from symfuse.fused.moe.dispatch import Dispatch
+from symfuse.fused.moe.ending import MoeAllReduceRmsNorm
 from symfuse.fused.moe.layer import Moe
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
@@ -63,6 +64,7 @@ _PLANNERS: dict[type[Request], Callable[[Nodes, Planner, Any, Buffers], None]] =
     Combine: experts.combine,
     Dispatch: experts.dispatch,
     Moe: experts.moe,
+    MoeAllReduceRmsNorm: experts.moe_all_reduce_rmsnorm,
     SharedExpert: experts.shared_expert,
 }
 """Each adds an operation's steps between its roll call and its seal."""

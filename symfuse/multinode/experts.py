@@ -9,14 +9,15 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from symfuse.comms.shards import shard_sizes
 from symfuse.fused.moe.combine import Combine
 from symfuse.fused.moe.dispatch import Dispatch, Dispatched
+from symfuse.fused.moe.ending import MoeAllReduceRmsNorm, WeightedSum
 from symfuse.fused.moe.layer import Moe
 from symfuse.fused.moe.mlp import plan_shared
 from symfuse.fused.moe.routing import DispatchHandle, Routes, Shape, routed_on_node
@@ -37,22 +38,40 @@ def dispatch(nodes: Nodes, plan: Planner, request: Dispatch, outputs: Buffers) -
 
 
 def combine(nodes: Nodes, plan: Planner, request: Combine, outputs: Buffers) -> None:
-    y, max_tokens = request.y, request.handle._max_tokens
-    if (capacity := math.prod(routed_on_node(request.group, max_tokens))) != y.shape[1]:
+    y, handle = request.y, request.handle
+    capacity = math.prod(routed_on_node(request.group, handle._max_tokens))
+    if y.dim() == 3 and capacity != y.shape[1]:
         y = _copy_rows(plan, plan.empty((len(y), capacity, y.shape[2]), y.dtype), y)
-    routes, scale = request.handle._routes, float(request.scale)
-    plan.call(_return_sums, nodes, y, routes, max_tokens, scale, request.residual, outputs[0])
+    sizes = handle._experts, handle._max_tokens
+    options = float(request.scale), request.residual, outputs[0]
+    plan.call(_return_sums, nodes, y, handle._routes, handle._expert_ids, *sizes, *options)
     nodes.record(plan, outputs[0].nbytes)
 
 
 def moe(nodes: Nodes, plan: Planner, request: Moe, outputs: Buffers) -> None:
-    out, scale = outputs[0], float(request.routed_scale)
-    sent = Dispatched.of(
-        _send_tokens(nodes, plan, request.dispatch, request.plan_shared(plan, out))
-    )
-    y, shared = request.plan_routed(plan, sent), None if request.shared is None else out
-    plan.call(_return_sums, nodes, y, sent.routes, request.max_tokens, scale, shared, out)
+    out = outputs[0]
+    at_home = _send_tokens(nodes, plan, request.dispatch, request.plan_shared(plan, out))
+    sent = Dispatched.of(at_home, is_padded=False)
+    y, sizes = request.plan_routed(plan, sent), (request.experts.count, request.max_tokens)
+    options = float(request.routed_scale), None if request.shared is None else out, out
+    plan.call(_return_sums, nodes, y, sent.routes, sent.by_row, *sizes, *options)
     nodes.record(plan, out.nbytes)
+
+
+def moe_all_reduce_rmsnorm(
+    nodes: Nodes, plan: Planner, request: MoeAllReduceRmsNorm, outputs: Buffers
+) -> None:
+    names = [field.name for field in WeightedSum.arguments()]
+    term, total = (plan.empty(request.term.shape, request.y.dtype) for _ in range(2))
+
+    def sum_at_home(*values: Any) -> list[Tensor]:
+        return [nodes.at_home(WeightedSum, **dict(zip(names, values, strict=True)))]
+
+    job = request.job(plan, request.weight, outputs)
+    plan.call(sum_at_home, *(getattr(request, name) for name in names), returns=[term])
+    plan.call(stages.reduce_everywhere, nodes, term, "sum", total)
+    job.launch_on(plan, total)
+    nodes.record(plan, term.nbytes)
 
 
 def shared_expert(nodes: Nodes, plan: Planner, request: SharedExpert, outputs: Buffers) -> None:
@@ -69,8 +88,8 @@ def shared_expert(nodes: Nodes, plan: Planner, request: SharedExpert, outputs: B
 
 def _copy_rows(plan: Planner, target: Buffer, source: Buffer) -> Buffer:
     """Between grouped tokens of two capacities. No expert has more rows than either."""
-    rows = min(target.shape[1], source.shape[1])
-    plan.copy(target[:, :rows], source[:, :rows])
+    common = tuple(map(slice, map(min, target.shape, source.shape)))
+    plan.copy(target[common], source[common])
     return target
 
 
@@ -85,20 +104,23 @@ def _send_tokens(
 
     Its capacity is larger than the whole group's if nodes are uneven.
     """
-    shape, max_tokens, quant = request.shape, request.max_tokens, request.quant
+    shape, max_tokens = request.shape, request.max_tokens
     most, ranks = routed_on_node(request.group, max_tokens)
-    rows, options = len(nodes.topology.clients) * max_tokens, {"max_tokens": most, "quant": quant}
-    x = plan.empty((rows, request.x.shape[1]), request.x.dtype)
-    ids, weights = (plan.empty((rows, shape.top_k), t) for t in (torch.int64, torch.float32))
+    rows, scales = len(nodes.topology.clients) * max_tokens, request.x_scales
+    tokens = [request.x, scales] if scales else [request.x]
+    batch = [plan.empty((rows, shape.top_k), dtype) for dtype in (torch.int64, torch.float32)]
+    batch += [plan.empty((rows, plane.shape[1]), plane.dtype) for plane in tokens]
     with plan.alongside(meanwhile):
-        batch = request.x, request.topk_ids, request.topk_weights
-        plan.call(_to_proxies, nodes, *batch, max_tokens, returns=[x, ids, weights])
+        choices = request.topk_ids, request.topk_weights
+        plan.call(_to_proxies, nodes, max_tokens, *choices, tokens, returns=batch)
 
-    def dispatch_at_home(x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
-        batch = {"x": x, "topk_ids": _ids_at_home(nodes, ids, shape), "topk_weights": weights}
-        return nodes.local.run(
-            Dispatch, {**batch, "num_experts": ranks * shape.experts, **options}, flat=True
-        )
+    kind, options = type(request), {"quant": request.quant, "layout": request.layout}
+
+    def dispatch_at_home(ids: Tensor, weights: Tensor, x: Tensor, x_scales: Any = None) -> Any:
+        sizes = {"num_experts": ranks * shape.experts, "max_tokens": most}
+        choices = {"topk_ids": _ids_at_home(nodes, ids, shape), "topk_weights": weights}
+        arguments = {"x": x, "x_scales": x_scales, **choices, **sizes, **options}
+        return nodes.local.run(kind, arguments, flat=True)
 
     at_home = replace(
         request, group=nodes.local.group, num_experts=ranks * shape.experts, max_tokens=most
@@ -109,19 +131,19 @@ def _send_tokens(
         else plan.empty(output.shape, output.dtype)
         for output, given in itertools.zip_longest(at_home.outputs(), into)
     ]
-    plan.call(dispatch_at_home, x, ids, weights, returns=outputs)
+    plan.call(dispatch_at_home, *batch, returns=outputs)
     return outputs
 
 
 def _to_proxies(
-    nodes: Nodes, x: Tensor, ids: Tensor, weights: Tensor, max_tokens: int
+    nodes: Nodes, max_tokens: int, ids: Tensor, weights: Tensor, tokens: list[Tensor]
 ) -> list[Tensor]:
-    spare = (0, 0, 0, max_tokens - len(x))
-    planes = F.pad(x, spare), F.pad(ids.long(), spare, value=-1), F.pad(weights.float(), spare)
+    planes = [
+        torch.cat([plane, plane.new_full((max_tokens - len(plane), plane.shape[1]), spare)])
+        for plane, spare in [(ids.long(), -1), (weights.float(), 0), *((it, 0) for it in tokens)]
+    ]
     sizes = dict.fromkeys(range(nodes.world_size), max_tokens)
-    return stages.send_to_proxies(
-        nodes, [plane.resolve_neg().contiguous() for plane in planes], sizes
-    )
+    return stages.send_to_proxies(nodes, [plane.contiguous() for plane in planes], sizes)
 
 
 def _ids_at_home(nodes: Nodes, ids: Tensor, shape: Shape) -> Tensor:
@@ -140,13 +162,16 @@ def _return_sums(
     nodes: Nodes,
     y: Tensor,
     routes: Routes,
+    by_row: Tensor | None,
+    experts: int,
     max_tokens: int,
     scale: float,
     residual: Tensor | None,
     out: Tensor,
 ) -> None:
     brought = len(nodes.topology.clients) * max_tokens
-    handle = DispatchHandle(nodes.local.group.name, None, len(y), len(routes.rows), brought, routes)
+    sizes = experts, len(routes.rows), brought
+    handle = DispatchHandle(nodes.local.group.name, None, *sizes, routes, by_row)
     sums = nodes.at_home(Combine, y=y, handle=handle)
     (terms,) = stages.send_to_clients(
         nodes, [sums], dict.fromkeys(range(nodes.world_size), max_tokens)

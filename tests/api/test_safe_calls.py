@@ -31,8 +31,8 @@ each_collective = pytest.mark.parametrize("name", COLLECTIVES)
 
 
 @contextlib.contextmanager
-def without_kernels():
-    with offline_context("sm_90", 2) as (offline, _), mock.patch.object(kernels, "build"):
+def without_kernels(world_size=2):
+    with offline_context("sm_90", world_size) as (offline, _), mock.patch.object(kernels, "build"):
         yield offline
 
 
@@ -168,6 +168,7 @@ MAY_DIFFER = {
     "combine": {"residual"},
     "dispatch": {"topk_ids", "topk_weights"},
     "moe": {"topk_ids", "topk_weights"},
+    "moe_all_reduce_rmsnorm": {"topk_rows", "topk_weights", "shared_output"},
 }
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import symfuse
 from symfuse import Activation, Experts
 from symfuse.api.op_arguments import CODECS
-from tests.experts import normal, random_model, run_routed, run_shared, uneven
+from tests.experts import normal, random_model, run_shared, uneven
 from tests.reference import quant
 from tests.tensors import assert_same_bits, junk
 
@@ -69,9 +69,9 @@ def test_each_expert_adds_its_own_biases(device, weights, count):
     model = random_model(device, weights, count=count, hidden=96, inner=64, bias=True)
     x = normal((40, 96))
     model.assert_close(total(x, model.experts), model.exact(x).sum(0))
-    rows, counts = normal((count, 3, 96)), torch.full((count,), 3, dtype=torch.int32)
-    result = run_routed(rows.to(device), counts.to(device), model.experts, dtype=BF16)
-    model.assert_close(result, model.exact(rows))
+    ids = torch.arange(count, device=device).repeat(3, 1)
+    y, _ = symfuse.routed_experts(x[:3].to(device), ids, ids.float(), model.experts, finalize=False)
+    model.assert_close(y.view(count, 3, 96), model.exact(x[:3]))
 
 
 def test_gate_and_up_scaled_apart(device):

@@ -5,11 +5,10 @@ import re
 import pytest
 import torch
 
-from symfuse import Activation, shared_expert
+from symfuse import Activation, moe, routed_experts, shared_expert
 from symfuse.fused.moe.experts import Experts
 from symfuse.runtime.arch import ARCHITECTURES
 from symfuse.runtime.errors import UnsupportedDeviceError
-from tests.experts import run_routed
 from tests.offline import offline_context
 
 HIDDEN, INNER = 7168, 2048
@@ -54,15 +53,18 @@ def check_kernels(arch, kind, rows, use):
     x = torch.empty(2, rows, HIDDEN, dtype=torch.bfloat16)
     with offline_context(arch, 2) as (ctx, built):
         if use == "routed":
-            run_routed(x, torch.empty(2, dtype=torch.int32), experts, dtype=x.dtype)
+            ids = torch.empty(rows, 1, dtype=torch.int32)
+            routed_experts(x[0], ids, ids.float(), experts)
         else:
             shared_expert(x.flatten(0, 1), experts, ctx, gather=use == "gather")
     plain_inputs = kind in ("bf16", *WEIGHT_ONLY)
-    assert len(built) == (2 if plain_inputs else 4) + (use == "local")
+    assert len(built) == (2 if plain_inputs else 4) + {"gather": 0, "local": 1, "routed": 2}[use]
     for kernel in built:
         assert kernel.spilled == 0
         assert kernel.kernel.metadata.shared <= ARCHITECTURES[arch].shared_kib << 10
-        if kernel.kernel.name in ("_convert_kernel", "_sum_kernel"):
+        if kernel.kernel.name == "_sort_kernel":
+            continue
+        if kernel.kernel.name in ("_convert_kernel", "_sum_kernel", "_finalize_kernel"):
             assert re.search(r"ld\.global\.v4\.b32|load_dwordx4", kernel.assembly)
         else:  # A pipelined 16-byte copy, or AMD's widest load.
             assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", kernel.assembly)
@@ -100,6 +102,18 @@ def test_every_format_on_every_architecture(arch, kind, rows, use):
     if kind in ("channel", "block") and not ARCHITECTURES[arch].fp8:
         pytest.skip("it has no fp8")
     check_kernels(arch, kind, rows, use)
+
+
+@pytest.mark.parametrize(
+    "kind", ["bf16", *(pytest.param(it, marks=pytest.mark.slow) for it in ("block", "gpt-oss"))]
+)
+def test_a_prefill_on_one_rank(kind):
+    experts = empty_experts(kind, torch.float8_e4m3fn)
+    x, ids = torch.empty(1024, HIDDEN, dtype=torch.bfloat16), torch.empty(1024, 8).long()
+    with offline_context("sm_90", 1) as (ctx, built):
+        moe(x, ids, ids.float(), experts, ctx, max_tokens=1024)
+    assert [kernel.spilled for kernel in built] == [0] * (6 if kind == "block" else 4)
+    assert ("m64n256k16" in built[1].assembly) == (kind == "bf16")
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])

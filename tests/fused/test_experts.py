@@ -6,18 +6,14 @@ import pickle
 import pytest
 import torch
 
-import symfuse
 from symfuse import Experts, quantize_experts
 from symfuse.fused.gemm import choose_blocks
 from symfuse.runtime.arch import ARCHITECTURES
 from tests.experts import (
     WEIGHT_FORMATS,
-    assert_rows_close,
     normal,
     random_model,
-    run_routed,
     run_shared,
-    run_up,
     uneven,
 )
 from tests.reference.experts import Weights
@@ -93,26 +89,6 @@ def test_every_tile_shape(device, quant, rows):
 @pytest.mark.parametrize(("quant", "count"), [("fp8_per_channel", 11), (None, 1)])
 def test_a_prime_number_of_experts_and_a_single_one(device, quant, count):
     check_stages(random_model(device, quant, count=count, hidden=64, inner=128), 33, device)
-
-
-@pytest.mark.parametrize(
-    ("quant", "sent"),
-    [(None, None), (None, "fp8_per_group"), ("fp8_per_block", "fp8_per_token"), ("mxfp4", None)],
-)
-def test_routed_experts_follow_their_counts(device, quant, sent):
-    counts = [0, 70, 1, 0]
-    model = random_model(device, quant, count=4, hidden=160, inner=32)
-    tokens, scales = normal((4, 70, 160)).to(device), None
-    x, given = tokens.cpu(), None
-    if sent:
-        tokens, scales = symfuse.quantize(tokens, sent)
-        x, given = symfuse.dequantize(tokens, scales, sent).cpu(), tokens.dtype
-    exact = model.continued(run_up(tokens, scales, model.experts, BF16), x, given)
-    on_device = torch.tensor(counts, dtype=torch.int32, device=device)
-    out = run_routed(tokens, on_device, model.experts, token_scales=scales, dtype=BF16)
-    for expert, count in enumerate(counts):
-        assert_rows_close(out[expert, :count], exact[expert, :count])
-        assert_same_bits(out[expert, count:], junk((70 - count, 160), BF16, "cpu"))
 
 
 @pytest.mark.parametrize("quant", WEIGHT_FORMATS)

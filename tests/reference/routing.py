@@ -33,3 +33,12 @@ def mixture(outputs, ids, weights):
     """Each token's weighted sum, in float64, of `outputs [experts, tokens, hidden]`."""
     chosen = ids == torch.arange(len(outputs))[:, None, None]
     return ((chosen * weights.double()).sum(2, keepdim=True) * outputs).sum(0)
+
+
+def weighted_sum(y, rows, weights, scale=1.0, shared=None):
+    """In fp32, in the order of the choices, and rounded once. A row of -1 adds nothing."""
+    total = torch.zeros(len(rows), y.shape[1])
+    for row, weight in zip(rows.T, weights.float().T, strict=True):
+        total += torch.where((row >= 0)[:, None], weight[:, None] * y[row].float(), 0)
+    total *= scale
+    return (total if shared is None else total + shared.float()).to(y.dtype)

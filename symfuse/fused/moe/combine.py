@@ -113,9 +113,15 @@ def check_scale(name: str, scale: float) -> None:
 
 
 def launch_combine(
-    plan: Planner, y: Buffer, routes: Routes, scale: float, residual: Buffer | None, out: Buffer
+    plan: Planner,
+    y: Buffer,
+    routes: Routes,
+    experts: int,
+    scale: float,
+    residual: Buffer | None,
+    out: Buffer,
 ) -> None:
-    (max_tokens, world, top_k), (experts, _, hidden) = routes.rows.shape, y.shape
+    (max_tokens, world, top_k), hidden = routes.rows.shape, y.shape[-1]
     shape, row_bytes = Shape(world, experts, top_k), hidden * y.itemsize
     rounds = plan_rounds(plan, shape, max_tokens, row_bytes, row_bytes)
     plan.launch(
@@ -154,8 +160,9 @@ class Combine(Request):
         if handle._context != self.group.name:
             raise ValueError("handle is from a dispatch on another context")
         check_rows("y", y)
-        grouped = handle._experts, self.group.world_size * handle._max_tokens, y.shape[-1]
-        check_tensor("y", y, None, shape=grouped)
+        padded = handle._experts, self.group.world_size * handle._max_tokens
+        rows = padded if handle._expert_ids is None else handle._expert_ids.shape
+        check_tensor("y", y, None, shape=(*rows, y.shape[-1]))
         check_scale("scale", self.scale)
         if self.residual is not None:
             shape = self.outputs()[0].shape
@@ -179,4 +186,4 @@ class Combine(Request):
         y, out = plan.dense(self.y), outputs[0]
         residual = None if self.residual is None else plan.dense(self.residual)
         y = plan.clone(y) if y.overlaps(out) else y
-        launch_combine(plan, y, self.routes(plan), self.scale, residual, out)
+        launch_combine(plan, y, self.routes(plan), self.handle._experts, self.scale, residual, out)

@@ -17,11 +17,29 @@ _MOST_PROGRAMS = 2048  # Beyond that they take turns, so that unused capacity co
 
 
 class Groups(NamedTuple):
-    """`experts` matrices of `capacity` rows. Without `counts`, all rows are in use."""
+    """`experts` matrices of `capacity` rows each, or with `ends`, packed into one such matrix."""
 
     experts: int
     capacity: int
-    counts: Buffer | None
+    ends: Buffer | None = None
+    """On the device: the row at which each group ends, and the next one starts."""
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The dimensions that number the rows."""
+        return (self.capacity,) if self.ends else (self.experts, self.capacity)
+
+    def as_one(self) -> "Groups":
+        """For work that is the same in all groups, on one matrix."""
+        return Groups(1, self.capacity, self.ends and self.ends[-1:])
+
+
+class Gather(NamedTuple):
+    """Packed rows that are copies of tokens, and so were never written out."""
+
+    sources: tl.tensor
+    """Each row's token."""
+    tokens: tl.tensor
 
 
 @dataclass(frozen=True)
@@ -38,9 +56,10 @@ class Grid(Constant):
 class Work(NamedTuple):
     """A kernel's first argument."""
 
-    counts: tl.tensor
-    """A pointer to each group's rows, or the number that all have."""
-    capacity: tl.tensor
+    ends: tl.tensor
+    """A pointer to each packed group's end, or else the number of rows that all have."""
+    stride: tl.tensor
+    """Rows from one group's matrix to the next. Packed groups share one."""
     grid: Grid
 
 
@@ -48,8 +67,8 @@ class Place(NamedTuple):
     group: tl.tensor
     row: tl.tensor
     """The tile's first row."""
-    count: tl.tensor
-    """The group's rows."""
+    end: tl.tensor
+    """Of the group's rows."""
     column_tile: tl.tensor
 
 
@@ -63,19 +82,27 @@ def launch_groups(
     **constants: Any,
 ) -> None:
     """Queue `kernel(work, *args, **constants)`."""
-    (count, capacity, counts), arch = groups, plan.arch
-    if tiles := count * ceil_div(capacity, tile_rows) * column_tiles:
+    (count, capacity, ends), arch = groups, plan.arch
+    row_tiles = ceil_div(capacity, tile_rows)
+    row_tiles = min(row_tiles + count - 1, capacity) if ends else row_tiles * count
+    if tiles := row_tiles * column_tiles:
         grid = Grid(count, max(next_power_of_2(count), 32), tile_rows, column_tiles, arch)
-        work = Work(capacity if counts is None else counts, capacity, grid)
+        work = Work(ends, 0, grid) if ends else Work(capacity, capacity, grid)
         programs = min(tiles, 2 if arch.backend == "cpu" else _MOST_PROGRAMS)
         plan.launch_local(kernel, programs, work, *args, **constants)
 
 
 @triton.jit
+def _bounds(work: Work, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    exists = group < work.grid.groups
+    start = tl.load(work.ends + group - 1, exists & (group > 0), 0)
+    return start, tl.load(work.ends + group, exists, 0)
+
+
+@triton.jit
 def _row_counts(work: Work) -> tl.tensor:
-    group = tl.arange(0, work.grid.block)
-    counts = tl.load(work.counts + group, group < work.grid.groups, 0)
-    return tl.minimum(tl.maximum(counts, 0), work.capacity.to(tl.int32))
+    starts, ends = _bounds(work, tl.arange(0, work.grid.block))
+    return ends - starts
 
 
 @triton.jit
@@ -88,26 +115,34 @@ def begin_work(work: Work) -> tl.tensor:
     """A kernel's first step. It gives the number of tiles."""
     await_stream(work.grid.arch)
     admit_next_kernel(work.grid.arch)
-    if work.counts.dtype.is_ptr():
+    if work.ends.dtype.is_ptr():
         row_tiles = tl.sum(_row_tiles(work, _row_counts(work)))
     else:
-        row_tiles = _row_tiles(work, work.counts.to(tl.int32)) * work.grid.groups
+        row_tiles = _row_tiles(work, work.ends.to(tl.int32)) * work.grid.groups
     return row_tiles * work.grid.column_tiles
 
 
 @triton.jit
 def place_of(work: Work, index: tl.tensor) -> Place:
-    if work.counts.dtype.is_ptr():
-        counts = _row_counts(work)
-        tiles = _row_tiles(work, counts) * work.grid.column_tiles
-        earlier = tl.cumsum(tiles, 0) <= index
-        group = tl.sum(earlier.to(tl.int32))
-        first = tl.sum(tl.where(earlier, tiles, 0))
-        count = tl.sum(tl.where(tl.arange(0, work.grid.block) == group, counts, 0))
-    else:
-        count = work.counts.to(tl.int32)
-        each = _row_tiles(work, count) * work.grid.column_tiles
+    start = 0
+    if not work.ends.dtype.is_ptr():
+        end = work.ends.to(tl.int32)
+        each = _row_tiles(work, end) * work.grid.column_tiles
         group = index // each
         first = group * each
-    row, column = tile_at(index - first, _row_tiles(work, count), work.grid.column_tiles)
-    return Place(group, row * work.grid.rows, count, column)
+    elif work.grid.groups == 1:
+        group, first, end = tl.full((), 0, tl.int32), 0, tl.load(work.ends)
+    else:
+        tiles = _row_tiles(work, _row_counts(work)) * work.grid.column_tiles
+        earlier = tl.cumsum(tiles, 0) <= index
+        group, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, tiles, 0))
+        start, end = _bounds(work, group)
+    row, column = tile_at(index - first, _row_tiles(work, end - start), work.grid.column_tiles)
+    return Place(group, start + row * work.grid.rows, end, column)
+
+
+@triton.jit
+def token_of(gather: Gather, row: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """A dispatch that failed may have left junk, which must not become an address."""
+    token = tl.load(gather.sources + row, live, 0)
+    return tl.minimum(tl.maximum(token, 0), gather.tokens.to(tl.int32) - 1)

@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.gemm import BLOCK, Operand, Storage, matrix_of
-from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
+from symfuse.fused.moe.groups import (
+    Gather,
+    Groups,
+    Work,
+    begin_work,
+    launch_groups,
+    place_of,
+    token_of,
+)
 from symfuse.fused.moe.layers import Layer
 from symfuse.fused.quant.codec import dequantize_tile, quantize_tile
 from symfuse.fused.quant.formats import BYTE_ELEMENTS, Format
@@ -51,6 +59,7 @@ def _convert_kernel(
     source: Operand,
     target: Operand,
     smooth: tl.tensor,
+    gather: Gather | None,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> None:
@@ -59,9 +68,10 @@ def _convert_kernel(
         tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
     ):
         place = place_of(work, index)
-        row, left = place.row.to(tl.int64), place.count - place.row
+        row, left = place.row.to(tl.int64), place.end - place.row
         tile = Tile(tl.zeros_like(left), left, left)
-        rows = _read(matrix_of(source, place.group), row, tile, SOURCE)
+        origin = row if gather is None else token_of(gather, row, left > 0).to(tl.int64)
+        rows = _read(matrix_of(source, place.group), origin, tile, SOURCE)
         if smooth is not None:
             column = columns(SOURCE.values)
             rows *= widen(tl.load(smooth + place.group * WIDTH + column, column < WIDTH, 0))
@@ -84,7 +94,12 @@ def as_operand(values: Buffer, scales: Buffer | None = None) -> Operand:
 
 
 def input_of(
-    plan: Planner, layer: Layer, x: Operand, groups: Groups, dtype: torch.dtype
+    plan: Planner,
+    layer: Layer,
+    x: Operand,
+    groups: Groups,
+    dtype: torch.dtype,
+    gather: Gather | None = None,
 ) -> Operand:
     """`x` as `layer` takes it. Rows that are quantised to its type already stay as they are."""
     fmt, width = layer.input_format, x.storage.width
@@ -93,24 +108,25 @@ def input_of(
         if x.data.dtype == wanted:
             return x
         if not x.stride:
-            groups = groups._replace(experts=1)
+            groups = groups.as_one()
 
-    leading = (groups.experts, groups.capacity)
-    values = plan.empty((*leading, width), wanted)
-    target = Operand(values, values, groups.capacity * (groups.experts > 1), Storage(width, fmt))
+    values = plan.empty((*groups.leading, width), wanted)
+    stride = groups.capacity if groups.experts > 1 and not groups.ends else 0
+    target = Operand(values, values, stride, Storage(width, fmt))
     if fmt:
-        shape = (*leading, target.storage.scales_per_row)
+        shape = (*groups.leading, target.storage.scales_per_row)
         target = target._replace(scales=plan.empty(shape, torch.float32))
     # On a GPU a row gets its own program, since decoding has few.
     grouping = fmt if fmt and fmt.group else x.storage.format
-    rows = rows_of(width, dtype.itemsize, grouping, alone=plan.arch.backend != "cpu")
+    alone = plan.arch.backend != "cpu" or gather is not None
+    rows = rows_of(width, dtype.itemsize, grouping, alone=alone)
     launch_groups(
         plan,
         _convert_kernel,
         groups,
         rows.per_tile,
         1,
-        *(x, target, layer.smooth and plan.dense(layer.smooth)),
+        *(x, target, layer.smooth and plan.dense(layer.smooth), gather),
         SOURCE=_Planes(*planes_of(rows, x.storage.format)),
         TARGET=_Planes(*planes_of(rows, fmt)),
     )

@@ -4,12 +4,15 @@ The first ends in the activation. The second sums over the experts that share th
 adds into its output. Where that gives too few tiles, a third kernel finishes the sum.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from symfuse.fused.gemm import (
+    BLOCK,
     FULL_GRID,
     Blocks,
     Lines,
@@ -23,16 +26,24 @@ from symfuse.fused.gemm import (
 )
 from symfuse.fused.moe.activation import activate, activate_gated, as_activation
 from symfuse.fused.moe.experts import Experts
-from symfuse.fused.moe.groups import Groups, Work, begin_work, launch_groups, place_of
+from symfuse.fused.moe.groups import (
+    Gather,
+    Groups,
+    Work,
+    begin_work,
+    launch_groups,
+    place_of,
+    token_of,
+)
 from symfuse.fused.moe.inputs import as_operand, input_of
 from symfuse.fused.moe.layers import Linear
+from symfuse.fused.quant.formats import BYTE_ELEMENTS
 from symfuse.fused.rows import FLOATS
 from symfuse.runtime.calls import Buffer, Group, Planner, check_tensor
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
-_ROUTED_ROWS = 64  # An expert's count is not known here, and is mostly far below its capacity.
 _CUBLAS_ROWS = 32  # Beyond these, cuBLAS is faster at one plain expert's second GEMM.
 _SUM_COLUMNS = tl.constexpr(2048)
 
@@ -65,6 +76,7 @@ def _add_linear(
 def _up_kernel(
     work: Work,
     x: Operand,
+    gather: Gather | None,
     w1: Linear,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -78,7 +90,8 @@ def _up_kernel(
         tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
     ):
         place = place_of(work, index)
-        rows = lines_from(place.row, place.count, ROWS)
+        rows = lines_from(place.row, place.end, ROWS)
+        tokens = rows if gather is None else Lines(token_of(gather, rows.at, rows.live), rows.live)
         channels = lines_from(place.column_tile * CHANNELS, WIDTH, CHANNELS)
         columns = channels
         if GATED:  # A channel's gate and value are neighbours, and so end up in one thread.
@@ -86,14 +99,14 @@ def _up_kernel(
             channel = place.column_tile * CHANNELS + column // 2
             columns = Lines(channel + column % 2 * WIDTH, channel < WIDTH)
         tile = _add_linear(
-            zero_tile(BLOCKS), x, rows, w1, columns, place.group, BLOCKS, work.grid.arch
+            zero_tile(BLOCKS), x, tokens, w1, columns, place.group, BLOCKS, work.grid.arch
         )
         if GATED:
             gate, value = tl.split(tl.reshape(tile, (ROWS, CHANNELS, 2)))
             hidden = activate_gated(gate, value, ACTIVATION)
         else:
             hidden = activate(tile, ACTIVATION)
-        matrix = out + place.group * work.capacity * WIDTH
+        matrix = out + place.group * work.stride * WIDTH
         store_tile(matrix, rows, channels, hidden, WIDTH, False, work.grid.arch)
 
 
@@ -130,11 +143,11 @@ def _down_kernel(
         tl.program_id(0), begin_work(work), tl.num_programs(0), disable_licm=True
     ):
         place = place_of(work, index)
-        rows = lines_from(place.row, place.count, BLOCKS.rows)
+        rows = lines_from(place.row, place.end, BLOCKS.rows)
         columns = lines_from(place.column_tile * BLOCKS.columns, WIDTH, BLOCKS.columns)
         first = place.group * SUMMED
         tile = down_tile(hidden, rows, w2, columns, first, SUMMED, BLOCKS, work.grid.arch)
-        matrix = out + place.group * work.capacity * WIDTH
+        matrix = out + place.group * work.stride * WIDTH
         store_tile(matrix, rows, columns, tile, WIDTH, ADD, work.grid.arch)
 
 
@@ -149,13 +162,38 @@ def _sum_kernel(
 ) -> None:
     for index in range(tl.program_id(0), begin_work(work), tl.num_programs(0)):
         place = place_of(work, index)
-        row = lines_from(place.row, place.count, 1)
+        row = lines_from(place.row, place.end, 1)
         columns = lines_from(place.column_tile * _SUM_COLUMNS, WIDTH, _SUM_COLUMNS)
         at = terms + place.row.to(tl.int64) * WIDTH + columns.at
         total = tl.load(at, columns.live)
         for term in tl.static_range(1, TERMS):
-            total += tl.load(at + term * work.capacity * WIDTH, columns.live)
+            total += tl.load(at + term * work.stride * WIDTH, columns.live)
         store_tile(out, row, columns, total[None, :], WIDTH, ADD, work.grid.arch)
+
+
+def result_dtype(*candidates: object) -> torch.dtype:
+    """That of the first one that is not quantised."""
+    dtypes = (getattr(it, "dtype", None) for it in candidates)
+    return next((dtype for dtype in dtypes if dtype and dtype in FLOATS), torch.bfloat16)
+
+
+def check_tokens(x: Buffer, scales: Buffer | None, experts: Experts) -> None:
+    """`x [M, D]`, which may be quantised as the fused norm leaves it."""
+    check_tensor("x", x, None, dtypes=(*FLOATS, *BYTE_ELEMENTS))
+    if x.dim() != 2 or x.shape[1] != experts.hidden:
+        raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {experts.hidden}]")
+    if (x.dtype in FLOATS) != (scales is None):
+        raise ValueError(
+            f"x is {x.dtype}, which {'needs' if scales is None else 'takes no'} x_scales"
+        )
+    if scales is not None:
+        check_tensor("x_scales", scales, None, dtypes=[torch.float32])
+        shapes = [[1], [len(x), 1]]
+        if x.dtype != torch.int8:
+            shapes.append([len(x), ceil_div(x.shape[1], BLOCK)])
+        if list(scales.shape) not in shapes:
+            allowed = " or ".join(map(str, shapes))
+            raise ValueError(f"x_scales has shape {list(scales.shape)}, but must be {allowed}")
 
 
 def check_experts(name: str, experts: Experts, group: Group, dtype: torch.dtype) -> None:
@@ -173,36 +211,37 @@ def check_experts(name: str, experts: Experts, group: Group, dtype: torch.dtype)
         )
 
 
-def _blocks(
-    plan: Planner, groups: Groups, x: Operand, weights: Operand, summed: bool = False
-) -> Blocks:
-    rows = next_power_of_2(groups.capacity)
-    if groups.counts is not None:
-        rows = min(rows, _ROUTED_ROWS)
-    return choose_blocks(
-        *(rows, weights.stride, x.storage, weights.storage, x.data.itemsize, plan.arch),
-        programs=ceil_div(FULL_GRID, groups.experts),
-        summed=summed,
-    )
+class _Load(NamedTuple):
+    """What tiles are chosen for. With routed experts it is a guess."""
+
+    experts: int
+    rows: int
+    """Of each."""
+
+    def blocks(self, plan: Planner, x: Operand, weights: Operand, summed: bool = False) -> Blocks:
+        return choose_blocks(
+            *(next_power_of_2(self.rows), weights.stride, x.storage, weights.storage),
+            *(x.data.itemsize, plan.arch),
+            programs=ceil_div(FULL_GRID, self.experts),
+            summed=summed,
+        )
 
 
-def plan_up(
+def _plan_up(
     plan: Planner,
-    x: Buffer,
-    scales: Buffer | None,
+    rows: Operand,
+    gather: Gather | None,
     experts: Experts,
+    groups: Groups,
+    load: _Load,
     dtype: torch.dtype,
-    counts: Buffer | None = None,
 ) -> Operand:
-    """Each expert's activations `[E, rows, I]`, as the second GEMM takes them."""
-    groups, w1 = Groups(experts.count, x.shape[-2], counts), experts._up.weights
-    given = as_operand(plan.dense(x), None if scales is None else plan.dense(scales))
-    rows = input_of(plan, experts._up, given, groups, dtype)
-    hidden = plan.empty((experts.count, groups.capacity, experts.intermediate), dtype)
-    blocks = _blocks(plan, groups, rows, w1)
+    w1 = experts._up.weights
+    hidden = plan.empty((*groups.leading, experts.intermediate), dtype)
+    blocks = load.blocks(plan, rows, w1)
     launch_groups(
         *(plan, _up_kernel, groups, blocks.rows, ceil_div(w1.stride, blocks.columns)),
-        *(rows, experts._up.for_kernel(plan), hidden),
+        *(rows, gather, experts._up.for_kernel(plan), hidden),
         threads=blocks.threads,
         WIDTH=experts.intermediate,
         GATED=experts.gated,
@@ -212,11 +251,27 @@ def plan_up(
     return input_of(plan, experts._down, as_operand(hidden), groups, dtype)
 
 
+def plan_up(
+    plan: Planner, x: Buffer, scales: Buffer | None, experts: Experts, dtype: torch.dtype
+) -> Operand:
+    """Each expert's activations `[E, rows, I]` on all of `x`, as the second GEMM takes them."""
+    groups = Groups(experts.count, len(x))
+    given = as_operand(plan.dense(x), scales and plan.dense(scales))
+    rows = input_of(plan, experts._up, given, groups, dtype)
+    return _plan_up(plan, rows, None, experts, groups, _Load(experts.count, len(x)), dtype)
+
+
 def _plan_down(
-    plan: Planner, hidden: Operand, experts: Experts, groups: Groups, out: Buffer, add: bool
+    plan: Planner,
+    hidden: Operand,
+    experts: Experts,
+    groups: Groups,
+    out: Buffer,
+    add: bool = False,
+    load: _Load | None = None,
 ) -> None:
     w2, summed = experts._down.weights, experts.count // groups.experts
-    blocks = _blocks(plan, groups, hidden, w2, summed > 1)
+    blocks = (load or _Load(groups.experts, groups.capacity)).blocks(plan, hidden, w2, summed > 1)
     launch_groups(
         *(plan, _down_kernel, groups, blocks.rows, ceil_div(w2.stride, blocks.columns)),
         *(hidden, experts._down.for_kernel(plan), out),
@@ -249,14 +304,14 @@ def plan_shared(
 ) -> None:
     """Contiguous `out [m, D]` becomes, or gains, the sum of all experts on `x [m, D]`."""
     hidden = plan_up(plan, x, x_scales, experts, out.dtype)
-    whole, teams = Groups(1, len(x), None), _teams(experts, len(x))
+    whole, teams = Groups(1, len(x)), _teams(experts, len(x))
     if experts._by_cublas and len(x) > _CUBLAS_ROWS:
         plan.call(_cublas_down, out, hidden.data, experts._down.weights.data, accumulate)
     elif teams == 1:
         _plan_down(plan, hidden, experts, whole, out, accumulate)
     else:
         terms = plan.empty((teams, *out.shape), torch.float32)
-        _plan_down(plan, hidden, experts, whole._replace(experts=teams), terms, False)
+        _plan_down(plan, hidden, experts, whole._replace(experts=teams), terms)
         launch_groups(
             *(
                 plan,
@@ -273,17 +328,32 @@ def plan_shared(
         )
 
 
-def plan_routed(
-    plan: Planner,
-    tokens: Buffer,
-    counts: Buffer,
-    experts: Experts,
-    *,
-    token_scales: Buffer | None = None,
-    dtype: torch.dtype,
-) -> Buffer:
-    """Expert `e` on `tokens[e, :counts[e]]`. No other row is read, or written in the result."""
-    hidden = plan_up(plan, tokens, token_scales, experts, dtype, counts)
-    out = plan.empty(tokens.shape, dtype)
-    _plan_down(plan, hidden, experts, Groups(experts.count, tokens.shape[1], counts), out, False)
+class Routed(NamedTuple):
+    """Tokens, and the packed rows that the routing makes of them."""
+
+    tokens: Buffer
+    scales: Buffer | None
+    tokens_end: Buffer | None
+    """On the device, if the last tokens are junk."""
+    ends: Buffer
+    sources: Buffer
+    likely_rows: int
+    """With even routing. `sources` has room for the worst."""
+
+
+def plan_routed(plan: Planner, routed: Routed, experts: Experts, out: Buffer) -> Buffer:
+    """Each packed row through its expert. No row of `out` past the last end is written."""
+    tokens, layer, dtype = routed.tokens, experts._up, out.dtype
+    groups = Groups(experts.count, len(out), routed.ends)
+    rows = as_operand(plan.dense(tokens), routed.scales and plan.dense(routed.scales))
+    gather: Gather | None = Gather(routed.sources, len(tokens))
+    if layer.smooth:  # Each expert has its own version of a token.
+        rows, gather = input_of(plan, layer, rows, groups, dtype, gather), None
+    else:
+        rows = input_of(plan, layer, rows, Groups(1, len(tokens), routed.tokens_end), dtype)
+    # Routing is uneven, and a second tile of rows would read an expert's weights again.
+    busy = max(min(experts.count, routed.likely_rows), 1)
+    load = _Load(busy, min(2 * routed.likely_rows // busy, len(tokens)))
+    hidden = _plan_up(plan, rows, gather, experts, groups, load, dtype)
+    _plan_down(plan, hidden, experts, groups, out, load=load)
     return out

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.rows import FLOATS, MAX_HIDDEN
-from symfuse.runtime.calls import Group, Planner
+from symfuse.runtime.calls import Buffer, Group, Planner, check_tensor
 from symfuse.runtime.calls.key import CallNumber, Composite
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.device import layout
@@ -43,6 +43,10 @@ class Shape(Constant):
     @property
     def choice_block(self) -> int:
         return next_power_of_2(self.top_k)
+
+    @property
+    def expert_block(self) -> int:
+        return max(next_power_of_2(self.experts), 32)
 
     @property
     def column_block(self) -> int:
@@ -88,6 +92,8 @@ class DispatchHandle(Composite):
     _max_tokens: int
     _tokens: int
     _routes: Routes
+    _expert_ids: torch.Tensor | None = None
+    """If the layout is packed."""
 
 
 def routed_on_node(group: Group, max_tokens: int) -> tuple[int, int]:
@@ -111,6 +117,17 @@ def check_count(name: str, value: int, most: int) -> None:
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     if not 1 <= value <= most:
         raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+
+
+def check_choices(x: Buffer, ids: Buffer, weights: Buffer) -> None:
+    check_tensor("topk_ids", ids, None, dtypes=(torch.int32, torch.int64))
+    if x.dim() != 2 or ids.dim() != 2 or len(ids) != len(x):
+        raise ValueError(
+            "x must be [tokens, hidden] and topk_ids [tokens, top_k], "
+            f"got {list(x.shape)} and {list(ids.shape)}"
+        )
+    check_tensor("topk_weights", weights, None, dtypes=FLOATS, shape=ids.shape)
+    check_count("top_k", ids.shape[1], MAX_TOP_K)
 
 
 def checked_shape(world_size: int, num_experts: int, top_k: int, max_tokens: int) -> Shape:

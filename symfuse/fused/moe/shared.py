@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from symfuse.fused.gemm import (
-    BLOCK,
     FULL_GRID,
     Operand,
     choose_blocks,
@@ -19,9 +18,14 @@ from symfuse.fused.gemm import (
 )
 from symfuse.fused.moe.experts import Experts, experts_term
 from symfuse.fused.moe.layers import Linear
-from symfuse.fused.moe.mlp import check_experts, down_tile, plan_shared, plan_up
-from symfuse.fused.quant.formats import BYTE_ELEMENTS
-from symfuse.fused.rows import FLOATS
+from symfuse.fused.moe.mlp import (
+    check_experts,
+    check_tokens,
+    down_tile,
+    plan_shared,
+    plan_up,
+    result_dtype,
+)
 from symfuse.runtime.calls import Buffer, Buffers, Out, Output, Planner, Request, check_tensor
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
@@ -104,21 +108,6 @@ def _down_gather(plan: Planner, hidden: Operand, experts: Experts, out: Buffer) 
     )
 
 
-def _check_scales(x: Buffer, scales: Buffer | None) -> None:
-    if (x.dtype in FLOATS) != (scales is None):
-        raise ValueError(
-            f"x is {x.dtype}, which {'needs' if scales is None else 'takes no'} x_scales"
-        )
-    if scales is not None:
-        check_tensor("x_scales", scales, None, dtypes=[torch.float32])
-        shapes = [[1], [len(x), 1]]
-        if x.dtype != torch.int8:
-            shapes.append([len(x), ceil_div(x.shape[1], BLOCK)])
-        if list(scales.shape) not in shapes:
-            allowed = " or ".join(map(str, shapes))
-            raise ValueError(f"x_scales has shape {list(scales.shape)}, but must be {allowed}")
-
-
 class SharedExpert(Request):
     name = "shared_expert"
     per_rank = ("addend",)
@@ -134,8 +123,7 @@ class SharedExpert(Request):
     @property
     def dtype(self) -> torch.dtype:
         """Of the result."""
-        candidates = (getattr(it, "dtype", None) for it in (self.x, self.addend, self.experts))
-        return next((dtype for dtype in candidates if dtype in FLOATS), torch.bfloat16)  # type: ignore[return-value]
+        return result_dtype(self.x, self.addend, self.experts)
 
     @property
     def rows(self) -> slice:
@@ -144,11 +132,8 @@ class SharedExpert(Request):
 
     def check(self) -> None:
         x = self.x
-        check_tensor("x", x, None, dtypes=(*FLOATS, *BYTE_ELEMENTS))
         check_experts("experts", self.experts, self.group, self.dtype)
-        if x.dim() != 2 or x.shape[1] != self.experts.hidden:
-            raise ValueError(f"x has shape {list(x.shape)}, but must be [M, {self.experts.hidden}]")
-        _check_scales(x, self.x_scales)
+        check_tokens(x, self.x_scales, self.experts)
         if self.addend is not None:
             check_tensor("out", self.addend, None, dtypes=[self.dtype], shape=x.shape)
 

@@ -49,7 +49,7 @@ def _one_shot_kernel(
     finish(link)
 
 
-class _Job(NamedTuple):
+class SumAndNorm(NamedTuple):
     sum: Reduction
     """Into a temporary, which only `_ThenNorm` needs."""
     norm: NormJob
@@ -59,31 +59,31 @@ class _Job(NamedTuple):
         return self.sum.x.numel() // self.norm.planes.rows.width
 
 
-class _ThenNorm(Algorithm[_Job]):
+class _ThenNorm(Algorithm[SumAndNorm]):
     """An all-reduce, and the norm in a launch of its own. Subclasses fuse them if they can."""
 
     def __init__(self, all_reduce: Algorithm[Reduction]) -> None:
         self.name, self._all_reduce = all_reduce.name, all_reduce
 
-    def unmet(self, plan: Planner, job: _Job) -> str | None:
+    def unmet(self, plan: Planner, job: SumAndNorm) -> str | None:
         return self._all_reduce.unmet(plan, job.sum)
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
         cost = self._all_reduce.cost(plan, job.sum)
         return cost._replace(launches=cost.launches + 1)
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: SumAndNorm) -> None:
         self._all_reduce.launch(plan, job.sum)
         job.norm.launch_on(plan, job.sum.out)
 
 
 class _OneShot(_ThenNorm):
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
         if not split_rows(plan.comm, job.rows, job.sum.x):
             return super().cost(plan, job)
         return packets_cost(plan.comm, 0, job.sum.x.nbytes * (plan.comm.world_size - 1))
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: SumAndNorm) -> None:
         if not (rows := split_rows(plan.comm, job.rows, job.sum.x)):
             return super().launch(plan, job)
         plan.launch(
@@ -102,12 +102,12 @@ class _Sum(TwoShot):
 class _TwoShot(_ThenNorm):
     _all_reduce: TwoShot
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
         if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
             return super().cost(plan, job)
         return self._all_reduce.cost(plan, job.sum)
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: SumAndNorm) -> None:
         if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
             return super().launch(plan, job)
         launch_two_shot_norm(
@@ -138,5 +138,5 @@ class AllReduceRmsNorm(NormRequest):
     def plan(self, plan: Planner, outputs: Buffers) -> None:
         x = plan.dense(self.x)
         total = Reduction(x, plan.empty(x.shape, x.dtype), "sum")
-        job = _Job(total, self.job(plan, self.weight, outputs))
+        job = SumAndNorm(total, self.job(plan, self.weight, outputs))
         launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)
