@@ -7,12 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import triton
 
 import symfuse
-from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.arch import ARCHITECTURES, arch_named
 from symfuse.runtime.calls import alone
 from symfuse.runtime.faults.status import StatusPage, status_bytes
 from symfuse.runtime.launch import kernels
@@ -20,6 +21,16 @@ from symfuse.runtime.launch.parameters import Ints, flatten
 from symfuse.runtime.memory.cpu import CpuProvider, HostRegion
 from symfuse.runtime.memory.heap import Heap
 from symfuse.runtime.startup.communicator import Communicator
+
+FAMILIES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"]
+"""A GPU for each set of instructions. CI compiles for these."""
+
+EVERY_GPU = [*(name for name in ARCHITECTURES if name != "cpu"), "sm_107", "sm_110", "sm_129"]
+"""Only a recent Triton targets sm_107 and sm_110. None does the last, which so gets plain PTX."""
+
+
+def case(*values, quick, **options):
+    return pytest.param(*values, marks=[] if quick else pytest.mark.slow, **options)
 
 
 @dataclass
@@ -47,7 +58,7 @@ class Built:
 @contextmanager
 def offline_context(arch_name, world_size, slot_bytes=256 << 10):
     """Rank 0 of a world on that architecture, and the list of kernels that its calls build."""
-    arch, built, heap = ARCHITECTURES[arch_name], [], HostRegion(256 << 20)
+    arch, built, heap = arch_named(arch_name), [], HostRegion(256 << 20)
     comm = Communicator(
         world_size=world_size,
         arch=arch,

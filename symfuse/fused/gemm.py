@@ -20,7 +20,7 @@ from symfuse.runtime.device.floats import narrow, widen
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 FULL_GRID = 104
-"""Programs that keep most of a large GPU busy."""
+"""Programs that keep most of an H100 busy: `full_grid(132)`."""
 
 BLOCK = 128
 """The side of a block of fp8 weights that share a scale."""
@@ -107,6 +107,16 @@ class Blocks(Constant):
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
+def full_grid(sm_count: int) -> int:
+    """Programs that keep most of that many SMs busy."""
+    return max(sm_count // 10, 1) * 8
+
+
+def agreed_grid(programs: int) -> int:
+    """The same for a kernel that meets its peers, from the budget that all ranks have."""
+    return min(programs, max(full_grid(programs), FULL_GRID))
+
+
 @cache
 def choose_blocks(
     rows: int,
@@ -116,26 +126,27 @@ def choose_blocks(
     itemsize: int,
     arch: Arch,
     *,
-    programs: int = FULL_GRID,
+    programs: int | None = None,
     area: int = 128 * 256,
     summed: bool = False,
 ) -> Blocks:
     """The largest tile within `area` that still gives `programs` tiles. `itemsize` is `a`'s.
 
-    `summed` says that a tile adds up several GEMMs.
+    By default that is this GPU's full grid. `summed` says that a tile adds up several GEMMs.
     """
-    group = b.element and (a.group or b.group)
+    programs = programs or full_grid(arch.sm_count)
+    group, wgmma = b.element and (a.group or b.group), arch.matrix_units == "wgmma"
     if arch.backend == "cpu":  # The interpreter pays by the operation, whatever its size.
         m, n, programs = 64, 256, 1
-    elif itemsize == 4 or b.packed > 1 or (group and arch.name in ("sm_89", "sm_100")):
+    elif itemsize == 4 or b.packed > 1 or (group and arch.matrix_units in ("mma", "tcgen05")):
         m, n = 64, 64  # These pass through registers, and would spill from a larger tile.
     elif arch.shared_kib < 128:
         m, n = 64, 128
     else:  # Scales that change along the depth need a second accumulator.
-        wide = arch.name == "sm_90" and rows > 128 and not (group or (summed and b.format))
+        wide = wgmma and rows > 128 and not (group or (summed and b.format))
         m, n = 128, 256 if wide else 128
     # Hopper's 8-bit units take 64 rows, and beat its older instructions even on one.
-    least = 64 if b.element and arch.name == "sm_90" and area >= 64 * 32 else 16
+    least = 64 if b.element and wgmma and area >= 64 * 32 else 16
     m = min(m, max(next_power_of_2(rows), least))
     while m * n > max(area, 16 * 32) or (
         n > 32 and ceil_div(rows, m) * ceil_div(columns, n) < programs

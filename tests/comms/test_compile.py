@@ -10,15 +10,15 @@ import triton.language as tl
 
 import symfuse
 from symfuse import Quant
-from symfuse.runtime.arch import ARCHITECTURES
-from tests.offline import offline_context
+from symfuse.runtime.arch import arch_named
+from tests.offline import EVERY_GPU, FAMILIES, case, offline_context
 
-GPUS = [name for name in ARCHITECTURES if name != "cpu"]
+GPUS = FAMILIES
 HIDDEN = 7168
 
 
 def fp8(arch, name="fp8_per_token", scale=None):
-    return Quant(name, scale, dtype=ARCHITECTURES[arch].fp8 or torch.float8_e4m3fn)
+    return Quant(name, scale, dtype=arch_named(arch).fp8 or torch.float8_e4m3fn)
 
 
 def call(ctx, operation, algorithm, quant, hidden=HIDDEN, dtype=torch.bfloat16):
@@ -69,9 +69,12 @@ def check_assembly(built, arch):
         if wide:
             assert re.search(r"(global|buffer|flat)_load_dwordx4", code)
         if fenced:
-            assert "buffer_wbl2 sc0 sc1" in code  # a release at system scope
-            assert "buffer_inv sc0 sc1" in code  # an acquire
-            assert "s_memrealtime" in code
+            release, acquire = "buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"
+            if arch == "gfx90a":
+                release, acquire = "buffer_wbl2", "buffer_invl2"
+            assert release in code and acquire in code
+            after_clock = re.findall(r"s_memrealtime .*\s+(.*)", code)
+            assert set(after_clock) == {"s_waitcnt lgkmcnt(0)"}  # Its answer has arrived.
 
 
 KERNELS = [
@@ -103,7 +106,13 @@ OTHER_ROUTES = [
     ("reduce_scatter_rmsnorm", "streamed"),
 ]
 # Compile time grows with the world size, so only one architecture gets the one with most pressure.
-CASES = [(arch, 2, *kernel) for arch in GPUS if arch != "sm_90" for kernel in KERNELS]
+# In CI the other families take turns at the kernels.
+CASES = [
+    case(arch, 2, *kernel, quick=arch in FAMILIES and (FAMILIES.index(arch) + turn) % 2)
+    for arch in EVERY_GPU
+    if arch != "sm_90"
+    for turn, kernel in enumerate(KERNELS)
+]
 CASES += [("sm_90", 8, *kernel) for kernel in KERNELS + OTHER_ROUTES]
 
 
@@ -115,7 +124,7 @@ def test_collective_kernels(arch, world_size, operation, algorithm):
         check_assembly(kernel, arch)
 
 
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", [case(arch, quick=arch in FAMILIES) for arch in EVERY_GPU])
 def test_quantize_kernels(arch):
     with offline_context(arch, 1) as (_, built):
         x = torch.empty(4, HIDDEN, dtype=torch.bfloat16)

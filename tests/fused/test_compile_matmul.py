@@ -7,18 +7,23 @@ import pytest
 import torch
 
 import symfuse
-from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.arch import arch_named
 from symfuse.runtime.launch import kernels
-from tests.fused.test_compile_experts import MATRIX_UNITS
-from tests.offline import offline_context
+from tests.offline import EVERY_GPU, offline_context
 
 HIDDEN, INNER = 8192, 3584
+INSTRUCTIONS = {
+    "mma": "mma.sync",
+    "wgmma": "wgmma.mma_async",
+    "tcgen05": "tcgen05.mma",
+    "mfma": "v_mfma",
+}
 
 
 def build(arch, world, operation, rows, kind, algorithm):
     gather = operation is symfuse.all_gather_matmul
     rows, width, depth = (rows // world, INNER, HIDDEN) if gather else (rows, HIDDEN, INNER)
-    dtype = torch.bfloat16 if kind == "bf16" else ARCHITECTURES[arch].fp8
+    dtype = torch.bfloat16 if kind == "bf16" else arch_named(arch).fp8
     options = {"bias": torch.empty(width, dtype=torch.bfloat16), "algorithm": algorithm}
     if kind != "bf16":
         side, groups = (128, depth // 128) if kind == "block" else (1, 1)
@@ -34,7 +39,7 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
     built = build(arch, world, operation, rows, kind, algorithm)
     for kernel in built:
         assert kernel.spilled == 0
-        assert kernel.kernel.metadata.shared <= ARCHITECTURES[arch].shared_kib << 10
+        assert kernel.kernel.metadata.shared <= arch_named(arch).shared_kib << 10
         assert re.search(r"st\.global\.v4\.b32|store_dwordx4", kernel.assembly)
     (product,) = (kernel for kernel in built if re.search("matmul|multiply", kernel.kernel.name))
     if arch == "sm_90" and rows >= 64:  # A descriptor makes the overlapped scatter slower.
@@ -42,7 +47,7 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
         assert ("cp.async.bulk.tensor" in product.assembly) != scatters
     if algorithm == "overlapped":  # Its rows are not adjacent, and so have no descriptor.
         assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", product.assembly)
-    units = MATRIX_UNITS[arch] + "|mma.sync" * (rows < 64)
+    units = INSTRUCTIONS[arch_named(arch).matrix_units] + "|mma.sync" * (rows < 64)
     assert re.search(units, product.assembly)
 
 
@@ -52,6 +57,9 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
         ("sm_90", 8, symfuse.all_gather_matmul, 1024, "bf16"),
         ("sm_90", 3, symfuse.matmul_reduce_scatter, 1024, "bf16"),
         ("sm_90", 4, symfuse.all_gather_matmul, 1024, "channel", "sequential"),
+        ("sm_86", 2, symfuse.all_gather_matmul, 1024, "bf16"),
+        ("sm_120", 2, symfuse.matmul_reduce_scatter, 1024, "block"),
+        ("gfx90a", 2, symfuse.matmul_reduce_scatter, 1024, "bf16"),
         ("gfx942", 2, symfuse.all_gather_matmul, 16, "block"),
     ],
 )
@@ -59,13 +67,13 @@ def test_gemm_kernels(case):
     check_kernels(*case)
 
 
-@pytest.mark.gpu  # It needs none, but takes minutes.
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", [symfuse.all_gather_matmul, symfuse.matmul_reduce_scatter])
 @pytest.mark.parametrize(("world", "rows"), [(2, 16), (8, 1024)])
 @pytest.mark.parametrize("kind", ["bf16", "channel", "block"])
-@pytest.mark.parametrize("arch", MATRIX_UNITS)
+@pytest.mark.parametrize("arch", EVERY_GPU)
 def test_every_format_on_every_architecture(arch, kind, world, rows, operation):
-    if kind != "bf16" and not ARCHITECTURES[arch].fp8:
+    if kind != "bf16" and not arch_named(arch).fp8:
         pytest.skip("it has no fp8")
     check_kernels(arch, world, operation, rows, kind)
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -74,6 +75,18 @@ def test_a_cache_without_flock_is_used_without_a_lock(cache, monkeypatch, number
 def test_a_fault_of_the_kernel_is_not_blamed_on_the_cache(cache):
     with pytest.raises(triton.CompilationError):
         build(_kernel, (1,), {}, ARCHITECTURES["sm_90"], 32)
+
+
+@triton.jit
+def _transpose(matrix):
+    index = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+    tl.store(matrix + index, tl.trans(tl.load(matrix + index)))
+
+
+def test_a_kernel_that_outgrows_shared_memory_is_refused_with_both_sizes():
+    small = replace(ARCHITECTURES["sm_86"], shared_kib=1)
+    with pytest.raises(symfuse.UnsupportedDeviceError, match=r"_transpose needs \d+.*sm_86 has 1"):
+        build(_transpose, (Pointer(0, torch.int32),), {}, small, 256)
 
 
 KEYS = """

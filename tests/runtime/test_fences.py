@@ -6,12 +6,12 @@ import pytest
 import triton
 
 from symfuse.runtime.arch import ARCHITECTURES
+from tests.offline import EVERY_GPU, FAMILIES, case
 from tests.runtime.fences.assembly import Assembly
 from tests.runtime.fences.kernels import KERNELS
 from tests.runtime.fences.mutants import MUTANTS
 from tests.runtime.fences.rules import FRESH_SIGNAL, breaches, unused
 
-GPUS = [name for name in ARCHITECTURES if name != "cpu"]
 OLD_TRITON = triton.__version__.startswith("3.6.")
 
 # These have every fence between them, so they are all that a mutant is tried on.
@@ -23,9 +23,11 @@ BY_HAND = (
     "store_word-SEM_to_relaxed-2",
     "store_word-release_to_relaxed-1",
     "store_word-no_waitcnt-1",
+    "store_word-no_scope_bits-1",
 )
+PACKET_SCOPES = ("store_packets-no_scope_bits-1", "store_packets-no_scope_bits-2")
 
-# The mutants that must compile to the very same instructions, by backend.
+# The mutants that must compile to the very same instructions, by backend or architecture.
 WITHOUT_EFFECT = {
     "cuda": {
         # Their code is for AMD.
@@ -38,6 +40,7 @@ WITHOUT_EFFECT = {
         "store_word-SEM_to_relaxed-3",
         *BY_HAND,
         "store_word-sys_to_gpu-2",
+        *PACKET_SCOPES,
     },
     "hip": {
         # Their code is for NVIDIA.
@@ -56,11 +59,19 @@ WITHOUT_EFFECT = {
         # Triton 3.6 drops it anyway.
         *["_report-no_volatile-1"] * OLD_TRITON,
     },
+    "gfx90a": {
+        # Its relaxed atomics are the same at every scope.
+        "begin-sys_to_gpu-1",
+        "begin-sys_to_gpu-2",
+        "finish-sys_to_gpu-1",
+        "finish-sys_to_gpu-2",
+        "_report-sys_to_gpu-2",
+        *["store_word-sys_to_gpu-2"] * OLD_TRITON,
+        # It has no scope bits.
+        *PACKET_SCOPES,
+        "store_word-no_scope_bits-1",
+    },
 }
-
-
-def case(arch, value, name, quick):
-    return pytest.param(arch, value, id=f"{arch}-{name}", marks=[pytest.mark.slow] * (not quick))
 
 
 @cache
@@ -71,8 +82,8 @@ def compiled(arch, kernel):
 @pytest.mark.parametrize(
     ("arch", "kernel"),
     [
-        case(arch, name, name, name in CORE or (arch, name) in QUICK_KERNELS)
-        for arch in GPUS
+        case(arch, name, quick=(arch in FAMILIES and name in CORE) or (arch, name) in QUICK_KERNELS)
+        for arch in EVERY_GPU
         for name in KERNELS
     ],
 )
@@ -89,10 +100,15 @@ def test_the_fences_are_in_place(arch, kernel):
 
 @pytest.mark.parametrize(
     ("arch", "mutant"),
-    [case(arch, m, m.name, m.name in QUICK_MUTANTS) for arch in GPUS for m in MUTANTS],
+    [
+        case(arch, mutant, id=f"{arch}-{mutant.name}", quick=mutant.name in QUICK_MUTANTS)
+        for arch in FAMILIES
+        for mutant in MUTANTS
+    ],
 )
 def test_each_weakened_fence_is_found(arch, mutant):
-    without_effect = mutant.name in WITHOUT_EFFECT[ARCHITECTURES[arch].backend]
+    targets = arch, ARCHITECTURES[arch].backend
+    without_effect = any(mutant.name in WITHOUT_EFFECT.get(target, ()) for target in targets)
     for kernel in CORE:
         original = compiled(arch, kernel)
         if not original.has(mutant.function):

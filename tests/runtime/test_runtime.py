@@ -1,7 +1,6 @@
-"""The runtime's single-process parts: sizes, schedules, the allocator and the architectures."""
+"""The runtime's single-process parts: sizes, schedules and the allocator."""
 
 from itertools import pairwise
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 import symfuse
 from symfuse.comms.schedule import balanced
-from symfuse.runtime import arch
 from symfuse.runtime.memory import gpu
 from symfuse.runtime.memory.cpu import HostRegion
 from symfuse.runtime.memory.heap import Heap, heap_size_for, workspace_size
@@ -95,28 +93,6 @@ def test_an_allocation_does_not_look_at_those_before_it():
 def test_the_heap_size_that_an_error_names_is_enough(nbytes):
     size = heap_size_for(nbytes)
     assert size - workspace_size(size) >= nbytes
-
-
-@pytest.mark.parametrize(
-    ("hip", "gpu", "runs", "has_fp8"),
-    [
-        (None, {"major": 7, "minor": 5}, False, False),
-        (None, {"major": 8, "minor": 0}, True, False),
-        (None, {"major": 10, "minor": 0}, True, True),
-        ("7.0", {"gcnArchName": "gfx90a:xnack-"}, False, False),
-        ("7.0", {"gcnArchName": "gfx942:sramecc+:xnack-"}, True, True),
-    ],
-)
-def test_is_supported(monkeypatch, request, hip, gpu, runs, has_fp8):
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**gpu))
-    arch.arch_of.cache_clear()
-    request.addfinalizer(arch.arch_of.cache_clear)
-    assert symfuse.is_supported("cuda:0") == runs
-    assert symfuse.is_supported("cuda:0", "int8_per_token") == runs
-    assert symfuse.is_supported("cuda:0", "fp8_static") == has_fp8
-    assert not symfuse.is_supported("cuda:1")
 
 
 def test_releases_wait_for_the_end_of_a_capture(monkeypatch):

@@ -16,7 +16,7 @@ from symfuse.comms.cost import Cost
 from symfuse.comms.move import ChunkMove, Move, PacketMove
 from symfuse.comms.schedule import Parts
 from symfuse.comms.shards import gather_sizes, gathered_size
-from symfuse.fused.gemm import FULL_GRID, Operand, choose_blocks, store_tile, tile_at
+from symfuse.fused.gemm import Operand, agreed_grid, choose_blocks, store_tile, tile_at
 from symfuse.fused.matmul.local import (
     Gemm,
     column_tiles,
@@ -246,7 +246,7 @@ class _Overlapped(Algorithm[Gather]):
         blocks = choose_blocks(
             *(next_power_of_2(len(out)), out.shape[1], x.storage, weight.storage),
             *(x.data.itemsize, comm.arch),
-            programs=min(comm.programs, FULL_GRID),
+            programs=agreed_grid(comm.programs),
             area=side * side if weight.storage.format else 128 * 256,
         )
         for window, planes in stage(plan, job.own, job.gathered, job.shards, blocks.threads):

@@ -74,7 +74,7 @@ def tma_for(operand: Operand, lines: int, blocks: Blocks, arch: Arch) -> Tma | N
     """To load `lines` rows at a time by TMA, if the GPU can and the tile is large."""
     data = operand.data
     aligned = data.numel() and data.shape[1] * data.itemsize % 16 == 0
-    if not (arch.name == "sm_90" and aligned and blocks.rows >= 64 and data.itemsize <= 2):
+    if not (arch.tma and aligned and blocks.rows >= 64 and data.itemsize <= 2):
         return None
     return Tma(data, (lines, blocks.depth))
 

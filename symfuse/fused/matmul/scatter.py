@@ -21,10 +21,10 @@ from symfuse.comms.schedule import Parts, Route
 from symfuse.comms.shards import own_size, split_sizes
 from symfuse.fused.gemm import (
     BLOCK,
-    FULL_GRID,
     Lines,
     Operand,
     Storage,
+    agreed_grid,
     choose_blocks,
     lines_from,
     tile_at,
@@ -161,7 +161,7 @@ class _Overlapped(Algorithm[_Job]):
         blocks = choose_blocks(
             *(next_power_of_2(longest * comm.world_size), width, any_rank, any_rank),
             *(x.data.itemsize, comm.arch),
-            programs=min(comm.programs, FULL_GRID),
+            programs=agreed_grid(comm.programs),
             area=comm.slot_bytes * comm.world_size // out.itemsize,
         )
         share = blocks.rows // comm.world_size

@@ -5,7 +5,6 @@ import time
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
-from triton.language.extra.hip import memrealtime
 
 from symfuse.runtime.device.words import in_pairs
 
@@ -27,7 +26,11 @@ def clock_ns(ARCH: tl.constexpr) -> tl.tensor:
     if ARCH.backend == "cuda":
         now = globaltimer()
     elif ARCH.backend == "hip":
-        now = memrealtime() * 10  # It ticks at 100 MHz.
+        # Triton's own `memrealtime` waits on the vector counter, but this is a scalar load.
+        ticks = tl.inline_asm_elementwise(
+            "s_memrealtime $0\ns_waitcnt lgkmcnt(0)", "=s", [], tl.int64, is_pure=False, pack=1
+        )
+        now = ticks * ARCH.tick_ns
     else:
         now = tl.full((), _host_clock_after_nap(), tl.int64)
     return now
@@ -96,7 +99,7 @@ def store_word(
         BY_HAND: tl.constexpr = _MAY_DROP_WAIT and ARCH.backend == "hip" and SEM == "release"
         if BY_HAND:
             tl.inline_asm_elementwise(
-                "buffer_wbl2 sc0 sc1\ns_waitcnt vmcnt(0)",
+                "buffer_wbl2 " + ARCH.scope_bits + "\ns_waitcnt vmcnt(0)",
                 "=s,~{memory}",
                 [],
                 tl.int32,
@@ -142,6 +145,24 @@ def store_packets(
             "=r,l,l,l,r,~{memory}",
             [pointers, even, odd, mask.to(tl.int32)],
             tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    elif ARCH.backend == "hip":
+        # LLVM's "User Guide for AMDGPU Backend" has a table of code sequences for each memory
+        # model. There `store atomic monotonic` at system scope is one `global_store`, with sc0 and
+        # sc1 from gfx942 on, and no wait. `load_packets` is the matching `load atomic monotonic`.
+        # A packet needs no more than that: its tag and payload are one aligned word, it publishes
+        # no other memory, and signal memory is uncached, so the word lingers in no L2.
+        # Triton's `.wt` is that store and then a wait, which would add a round trip to each step.
+        tl.inline_asm_elementwise(
+            "v_cmp_ne_u32_e64 $0, 0, $4\ns_and_saveexec_b64 $0, $0\n"
+            + ("global_store_dwordx2 $1, $2, off " + ARCH.scope_bits + "\n")
+            + ("global_store_dwordx2 $1, $3, off offset:8 " + ARCH.scope_bits + "\n")
+            + "s_mov_b64 exec, $0",
+            "=&s,v,v,v,v,~{scc},~{memory}",
+            [pointers, even, odd, mask.to(tl.int32)],
+            tl.int64,
             is_pure=False,
             pack=1,
         )

@@ -19,11 +19,12 @@ from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from symfuse.runtime.arch import Arch
-from symfuse.runtime.errors import SymfuseError
+from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 from symfuse.runtime.faults.watchdog import compiling
 from symfuse.runtime.launch.buffers import Buffer
 from symfuse.runtime.launch.cache_key import hash_callees_first, hidden_inputs
 from symfuse.runtime.launch.parameters import TRITON_TYPES, Address, Pointer, Tma, like
+from symfuse.runtime.sizes import format_size
 
 THREADS = 256
 """Threads per program, unless a launch says otherwise."""
@@ -68,7 +69,7 @@ def build(
 
     types = [*type_of(args, ()), *["constexpr"] * len(constants)]
     source = _Source(kernel, dict(zip(kernel.arg_names, types, strict=True)), values, hints)
-    chip = int(arch.name.removeprefix("sm_")) if arch.backend == "cuda" else arch.name
+    chip = int(arch.name.partition("_")[2]) if arch.backend == "cuda" else arch.name
     options = {
         "num_warps": threads // arch.warp_size,
         "num_stages": 1,  # Pipelining would move loads across the waits that guard them.
@@ -81,10 +82,22 @@ def build(
         triton_key()  # The first takes most of a second, which ranks must not spend in turn.
         with using_the_cache(), _compile_lock(f"{source.hash()}{options}"):
             target = GPUTarget(arch.backend, chip, arch.warp_size)
-            return _checked(triton.compile(source, target, options))
+            return _checked(triton.compile(source, target, options), arch)
 
 
-def _checked(compiled: CompiledKernel) -> CompiledKernel:
+def _checked(compiled: CompiledKernel, arch: Arch) -> CompiledKernel:
+    _check_whole(compiled)
+    if (shared := compiled.metadata.shared) > arch.shared_kib << 10:
+        raise UnsupportedDeviceError(
+            f"{compiled.name} needs {format_size(shared)} of shared memory, "
+            f"but a program on this {arch} has {format_size(arch.shared_kib << 10)}"
+        )
+    if arch.name.startswith("compute_"):  # The driver takes PTX wherever it takes a binary.
+        compiled.kernel = compiled.asm["ptx"].encode()
+    return compiled
+
+
+def _check_whole(compiled: CompiledKernel) -> None:
     """The driver takes a binary without its length, and would read past a truncated one."""
     binary = compiled.kernel
     try:
@@ -95,7 +108,6 @@ def _checked(compiled: CompiledKernel) -> CompiledKernel:
         segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]
     ):
         raise OSError(f"the binary of {compiled.name} is incomplete")
-    return compiled
 
 
 def keep_cache_folder() -> None:

@@ -64,6 +64,8 @@ class Assembly:
 
 def _read(text, is_amd):
     sources, callers, labels, opens_callee = _sources(text), {}, {}, False
+    decode = _gfx90a if "-gfx90a" in text else _amdgcn if is_amd else _ptx
+    text = re.sub(r"buffer_invl2\s+(?=buffer_wbinvl1_vol)", "buffer_invl2 ", text)  # One step.
     names = dict(re.findall(r'\.file\s+(\d+)\s.*?([^/"]+)"', re.sub(r'" "', "/", text)))
     for line in re.split(r"\.section\s+\.debug_|\.amdgpu_metadata", text)[0].splitlines():
         code = " ".join(line.partition(";" if is_amd else "//")[0].split())
@@ -80,7 +82,7 @@ def _read(text, is_amd):
         else:
             for part in re.split(r";|^\{|^\}", code):
                 if re.match(r"[@a-z]", part := part.strip()):
-                    for step in (_amdgcn if is_amd else _ptx)(part):
+                    for step in decode(part):
                         vars(step).update(labels)
                         yield step
 
@@ -161,6 +163,18 @@ def _amdgcn(text):
             "s_endpgm": "end",
         }
         yield Step(kind.get(name, "other"), text, scope)
+
+
+def _gfx90a(text):
+    """It has one L2 and no scope bits. Within the GPU, a wait is all that a release takes."""
+    [step], words = _amdgcn(text), text.split()
+    if step.kind == "drain":
+        yield Step("release", text, "gpu")
+    elif "buffer_wbinvl1_vol" in words:
+        step.kind, step.scope = "acquire", "sys" if "buffer_invl2" in words else "gpu"
+    elif step.kind in ("store", "atomic", "release") or (step.kind == "load" and "glc" in words):
+        step.scope = "sys"
+    yield step
 
 
 def _connect(steps):

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 import symfuse
-from symfuse.runtime.arch import ARCHITECTURES
+from symfuse.runtime.arch import arch_named
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, Link, Program, Result, with_fault
@@ -95,7 +95,7 @@ def _probe(kernel, pools_channels=False):
             heaps=(0, 0),
             signals=(0, 0),
             results=(Result(0, 0, 0),),
-            arch=ARCHITECTURES[arch],
+            arch=arch_named(arch),
             program=Program(THREADS, pools_channels),
         )
         args = frame, Pointer(0, torch.int64), 0

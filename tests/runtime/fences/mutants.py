@@ -77,6 +77,8 @@ def _weakenings(node, volatiles):
                 yield f"no_{name}", ast.Pass()
         case ast.Name(id="SEM"):  # A helper passes its caller's order on.
             yield "SEM_to_relaxed", ast.Constant("relaxed")
+        case ast.Attribute(attr="scope_bits"):
+            yield "no_scope_bits", ast.Constant("")
         case ast.Constant(True) if node in volatiles:
             yield "no_volatile", ast.Constant(False)
         case ast.Constant(str(text)):

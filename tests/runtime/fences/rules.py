@@ -132,7 +132,7 @@ def _poll(function):
 # next two are told by what they are not.
 def _count(step):
     others = "draw_ticket", "load_word", "store_word", "begin", "finish"
-    is_ticket = "sc0" in step.text.split()  # It asks for the old value.
+    is_ticket = {"sc0", "glc"} & {*step.text.split()}  # It asks for the old value.
     is_nameless = not step.within(*others) and not is_ticket
     return step.kind == "atomic" and (step.within("count_done") or is_nameless)
 
@@ -157,7 +157,7 @@ def _reported_signal(step):
 
 
 def _publishes(step):
-    return _signal(step) or _announcement(step) or _count(step) or _verdict(step)
+    return _signal(step) or _announcement(step) or _verdict(step)
 
 
 def _shared(step):
@@ -177,7 +177,7 @@ WRITE_BACK = "release: the write-back of the L2 ends before the store begins"
 FRESH_SIGNAL = "fault: the peer's signal is read afresh for the report"
 
 RULES = {
-    WRITE_BACK: Order(any_barrier, [gpu_release, drain], _publishes),
+    WRITE_BACK: Order(any_barrier, [system_release, drain], _publishes),
     "barrier: all threads' accesses precede the signal": Order(
         access, [drain, block_barrier], _signal
     ),
@@ -191,6 +191,9 @@ RULES = {
         access, [drain, block_barrier], _count
     ),
     "counters: the count is a release": released(_count, gpu_release),
+    "counters: the write-back ends before the count": Order(
+        any_barrier, [gpu_release, drain], _count
+    ),
     "counters: the poll is an acquire": acquired(_poll("await_count")),
     "counters: all threads wait for the poll": holds_threads(_poll("await_count")),
     "counters: they reach the whole GPU": Scope(
