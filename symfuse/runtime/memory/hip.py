@@ -1,12 +1,14 @@
 """HIP's memory calls, through the very runtime library that PyTorch has loaded."""
 
 import ctypes
-from ctypes import byref, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
+from symfuse.runtime.arch import arch_of, resolve_device
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 
-_DEVICE_MALLOC_UNCACHED = c_uint(3)
+_COARSE_GRAINED, _FINE_GRAINED, _UNCACHED = c_uint(0), c_uint(1), c_uint(3)
+_XGMI = 4
 _LAZY_ENABLE_PEER_ACCESS = c_uint(1)
 _HOST_REGISTER_MAPPED = c_uint(2)
 
@@ -23,7 +25,20 @@ def _loaded_runtime() -> ctypes.CDLL:
     raise UnsupportedDeviceError("PyTorch has not loaded libamdhip64.so")
 
 
+def _has_coarse_heap() -> bool:
+    return arch_of(resolve_device(None)).coarse_heap
+
+
 class HipDriver:
+    """Peers exchange data through the heap in mid-kernel, so it must be coherent at that time.
+
+    HIP promises that for fine-grained memory alone. But gfx90a drops float atomics there, and
+    PyTorch's kernels write to the heap too. Its heap is therefore coarse-grained, which LLVM's
+    "Memory Model GFX90A" keeps coherent in this way: a release writes back the writer's L2, an
+    acquire invalidates the reader's lines of remote memory, and a remote write probes the owner's
+    L2. Linux's driver turns that probe on for peers on xGMI only.
+    """
+
     def __init__(self) -> None:
         self._hip = _loaded_runtime()
         self._hip.hipGetErrorName.restype = ctypes.c_char_p
@@ -39,11 +54,8 @@ class HipDriver:
         return pointer.value or 0
 
     def malloc(self, nbytes: int, *, uncached: bool) -> int:
-        if uncached:
-            return self._pointer_from(
-                "hipExtMallocWithFlags", c_size_t(nbytes), _DEVICE_MALLOC_UNCACHED
-            )
-        return self._pointer_from("hipMalloc", c_size_t(nbytes))
+        kind = _UNCACHED if uncached else _COARSE_GRAINED if _has_coarse_heap() else _FINE_GRAINED
+        return self._pointer_from("hipExtMallocWithFlags", c_size_t(nbytes), kind)
 
     def free(self, address: int) -> None:
         self._call("hipFree", c_void_p(address))
@@ -53,7 +65,22 @@ class HipDriver:
         self._call("hipIpcGetMemHandle", byref(handle), c_void_p(address))
         return bytes(handle)
 
+    def _require_xgmi(self) -> None:
+        """A handle does not tell whose memory it is, so every GPU in sight must qualify."""
+        own, count, link, hops = c_int(), c_int(), c_uint(), c_uint()
+        self._call("hipGetDevice", byref(own))
+        self._call("hipGetDeviceCount", byref(count))
+        for other in sorted({*range(count.value)} - {own.value}):
+            self._call("hipExtGetLinkTypeAndHopCount", own, other, byref(link), byref(hops))
+            if link.value != _XGMI:
+                raise UnsupportedDeviceError(
+                    f"GPUs {own.value} and {other} have no xGMI link, without which their memory "
+                    "is not coherent: list only linked GPUs in HIP_VISIBLE_DEVICES"
+                )
+
     def open_handle(self, handle: bytes) -> int:
+        if _has_coarse_heap():
+            self._require_xgmi()
         native = _Handle.from_buffer_copy(handle)
         return self._pointer_from("hipIpcOpenMemHandle", native, _LAZY_ENABLE_PEER_ACCESS)
 
