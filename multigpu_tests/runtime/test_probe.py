@@ -146,6 +146,7 @@ def test_a_device_that_the_probe_leaves_stuck_is_an_error_on_all_ranks(new_conte
     assert new_context(heap_size="1MiB")._obstacle == ""
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_of_several_nodes_only_the_one_that_fails_is_divided(new_context):
     with refusing_handles(3):

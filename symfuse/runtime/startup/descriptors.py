@@ -23,16 +23,16 @@ _MOST_BYTES = 1 << 16
 
 @contextmanager
 def passed(
-    meeting: Rendezvous, name: str, handles: Sequence[str], peers: Sequence[int]
+    meeting: Rendezvous, name: str, handles: Sequence[str], peers: Sequence[int] | None
 ) -> Iterator[Callable[[str], str]]:
     """Send `peers` the files among this rank's `handles`, and take theirs. Collective.
 
     It gives a function from a peer's handle to one that this process can open within the block.
-    If no rank has any `peers`, it takes no step. All ranks must have some, or none.
+    Where /proc serves, all ranks give None for `peers`, and it takes no step.
     """
     local: dict[str, str] = {}
     with ExitStack() as received:
-        if peers:
+        if peers is not None:
             with _socket() as listener:
                 with meeting.step(f"{name}/listen") as listeners:
                     listener.bind(f"\0{(address := f'symfuse-{secrets.token_hex(16)}')}")

@@ -41,7 +41,7 @@ def share(
     if any(reach.results):
         return _summarise(reach.results)
 
-    strangers = [other for other in ranks if peers[other]["user"] != peers[rank]["user"]]
+    strangers = [other for other in ranks if peers[other]["user"] != peers[rank]["user"]] or None
     with passed(meeting, "presence", [presence.handle], strangers) as local, meeting.step("greet"):
         presence.greet([peer["presence"] for peer in peers], local)
         meeting.is_gone = presence.is_gone
