@@ -19,7 +19,7 @@ from symfuse.integrations import contexts
 from symfuse.integrations.serving.server import Server
 from symfuse.runtime.memory.cpu import CpuProvider
 from symfuse.runtime.memory.gpu import GpuProvider
-from symfuse.runtime.startup import probe
+from symfuse.runtime.startup import probe, topology
 from tests import reference
 from tests.tensors import assert_same_bits
 
@@ -100,6 +100,17 @@ def test_accesses_that_do_not_arrive(new_context, accesses, why):
     with going_astray(1, accesses):
         ctx = new_context(heap_size="1MiB")
     assert_falls_back(ctx, why)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_neither_proc_nor_a_socket_joins(new_context):
+    def own():
+        return str(dist.get_rank())
+
+    with mock.patch.multiple(topology, user_identity=own, network_identity=own):
+        ctx = new_context(heap_size="1MiB")
+    lack = "shares neither a user namespace nor a network namespace with rank"
+    assert_falls_back(ctx, f"rank 0 {lack} 1; rank 1 {lack} 0")
 
 
 @contextlib.contextmanager

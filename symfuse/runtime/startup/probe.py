@@ -119,9 +119,12 @@ class Probe:
 
     def _check(self) -> None:
         pairs = [(peer, self._rank) for peer in self._peers] + [(p, p) for p in self._peers]
-        found = [[torch.bitwise_not(place) for place in self._places(*pair)] for pair in pairs]
-        for (writer, owner), copies in zip(pairs, found, strict=True):
-            if not all(torch.equal(it.cpu(), _stamp_of(writer, owner)) for it in copies):
+        found = torch.empty(len(pairs), 2, _STAMP_BYTES, dtype=torch.uint8, device=self._device)
+        for pair, copies in zip(pairs, found, strict=True):
+            for place, copy in zip(self._places(*pair), copies, strict=True):
+                torch.bitwise_not(place, out=copy)
+        for (writer, owner), copies in zip(pairs, found.cpu(), strict=True):
+            if (copies != _stamp_of(writer, owner)).any():
                 raise SymfuseError(
                     f"{MISSED} rank {writer} wrote to it"
                     if owner == self._rank
