@@ -15,7 +15,7 @@ from symfuse.bench.engine.report import EngineReport
 SAVED = Path(__file__).with_name("test_engine_v1.json")
 
 SERVER = """
-import json, sys
+import json, os, socket, sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 class Handler(BaseHTTPRequestHandler):
@@ -32,6 +32,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"usage": usage}).encode())
 
 print("symfuse serves group tp:0", flush=True)
+assert os.environ["VLLM_HOST_IP"] == os.environ["SGLANG_HOST_IP"] == sys.argv[-3]
+HTTPServer.address_family = socket.AF_INET6 if ":" in sys.argv[-3] else socket.AF_INET
+socket.getfqdn = str  # Or the server would ask a resolver for its own name.
 HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
 """
 

@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 
 
 VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
-VLLM_OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 VLLM_ON_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
 
@@ -83,8 +83,7 @@ def _sglang(contender: str, load: Load) -> Launch:
     program = ["-c", "from sglang.cli.main import main; main()"]
     if contender == LIMIT:
         program = ["-m", f"{__package__}.sglang_limit"]
-    variables = {"SGLANG_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-    variables["SYMFUSE_SGLANG"] = str(int(contender == OURS))
+    variables = {"HF_HUB_OFFLINE": "1", "SYMFUSE_SGLANG": str(int(contender == OURS))}
     return Launch([sys.executable, *program, "serve", *flags], variables)
 
 

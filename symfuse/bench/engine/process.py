@@ -12,10 +12,12 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
 
+from symfuse.launchers.agent import loopback
 from symfuse.launchers.mps import private_mps
 from symfuse.launchers.run import environment_for, start_tied
 
-_HOST = "127.0.0.1"
+# Unless they are told, the engines' own sockets take the address of the default route.
+_HOST_VARIABLES = ("VLLM_HOST_IP", "SGLANG_HOST_IP")
 _SECONDS_TO_END = 20
 _LINES_SHOWN = 40
 
@@ -38,14 +40,17 @@ class Engine:
         mps: bool = False,
     ) -> None:
         self._log, self._timeout, self._started = log, timeout, time.monotonic()
-        with socket.create_server((_HOST, 0)) as probe:
+        self._host = loopback()
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        with socket.create_server((self._host, 0), family=family) as probe:
             self._port = probe.getsockname()[1]
         with ExitStack() as stack, log.open("w") as output:
             # A daemon of its own: under one, two engines' waiting kernels could starve each other.
             sharing = stack.enter_context(private_mps()) if mps else {}
+            hosts = dict.fromkeys(_HOST_VARIABLES, self._host)
             self.process = start_tied(
-                [*command, "--host", _HOST, "--port", str(self._port)],
-                environment_for(ranks) | sharing | dict(variables),
+                [*command, "--host", self._host, "--port", str(self._port)],
+                environment_for(ranks) | sharing | hosts | dict(variables),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -78,7 +83,7 @@ class Engine:
 
     @contextmanager
     def request(self, method: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
-        connection = HTTPConnection(_HOST, self._port, timeout=self._timeout)
+        connection = HTTPConnection(self._host, self._port, timeout=self._timeout)
         try:
             data = None if body is None else json.dumps(body)
             connection.request(method, path, data, {"Content-Type": "application/json"})
