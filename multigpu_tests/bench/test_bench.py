@@ -1,14 +1,17 @@
 """`symfuse bench` and `symfuse tune` on real ranks. No test looks at how long anything took."""
 
 import contextlib
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from symfuse.api.operations import algorithms_of
+from symfuse.bench import table
 from symfuse.bench.contender import Contender, Ours
 from symfuse.bench.harness import Harness
 from symfuse.bench.options import OPERATIONS, Options
@@ -16,6 +19,7 @@ from symfuse.bench.peers.distributed import Distributed
 from symfuse.bench.plan import plan
 from symfuse.bench.report import Report
 from symfuse.bench.team import FailedError, Team
+from symfuse.bench.timing import Clock
 from symfuse.runtime.startup import tuning
 
 pytestmark = pytest.mark.tooling
@@ -44,7 +48,29 @@ def test_bench_runs_every_operation(symfuse_command, tmp_path):
         assert set(point.skipped) <= {"gloo"}
         assert {result.wrong for result in point.results.values()} == {0}
     assert report.hardware in done.stdout
-    assert "symfuse/ordinary barrier" in done.stderr
+    assert re.search(r"symfuse/ordinary barrier: \d+ of \d+, about \d+ \w+ left", done.stderr)
+    assert "In all, symfuse wins" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "tables"),
+    [
+        ("--quick --hidden 256 --ranks 2", 2),
+        ("all_reduce_perf broadcast_perf -b 8 -e 16 -f 2 -g 1 -o all -r all -z 1 --ranks 2", 6),
+        ("all-reduce all-reduce-norm fused-norm --behind-gemm --hidden 256 --ranks 2", 3),
+        ("all-reduce --rows 2 --sms 1,2 --ranks 2", 2),
+        ("moe-layer --quick --rows 2 --peers pytorch", 3),
+    ],
+    ids=["quick", "nccl-tests", "behind a GEMM", "few SMs", "layers"],
+)
+def test_a_run_has_a_table_for_each_variant(symfuse_command, tmp_path, line, tables):
+    done = symfuse_command(f"bench {line} --json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    assert len(report.by_table()) == tables and "Traceback" not in done.stderr
+    for point in report.points:
+        assert {result.wrong for result in point.results.values()} == {0}
+    assert table.render(report) in done.stdout
 
 
 def test_tune_stores_a_table(symfuse_command, tmp_path, monkeypatch):
@@ -104,6 +130,32 @@ def test_one_ranks_wrong_result_or_error_reaches_all(ctx):
     assert (best.setting, best.wrong, best.tried["spoilt"]) == ("right", 0, "wrong result")
 
 
+@pytest.mark.ranks(2)
+def test_only_the_time_added_to_the_gemm_counts(ctx):
+    options = Options(operations=["all-reduce"], rows=[3], hidden=64, behind_gemm=True, replays=0)
+    with team_of(ctx) as team:
+        harness, [case] = Harness(options, team), plan(options, team)
+        times = iter([([9.0, 8.0, 1.0], []), ([2.0, 3.0, 4.0], [])])
+        harness._times = lambda calls, count: next(times)
+        result = harness.measure(Scripted(ctx, right=lambda out: out), case, harness.point(case))
+    # Nothing but the GEMM writes x, so a right result shows that it ran first.
+    assert (result.wrong, result.time_us, result.gemm_us) == (0, 5, 3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("blocking", "barriers"), [(0, 1), (1, 5), (2, 1)])
+def test_nccl_tests_ways_to_time(ctx, blocking, barriers):
+    with team_of(ctx) as team:
+        team.align, team.synchronize = mock.Mock(), mock.Mock()
+        clock = Clock(team, Options(operations=[], blocking=blocking, cycles=2))
+        assert len(clock.eager([lambda: None] * 4)) == 6
+        assert team.align.call_count == 6 * barriers
+        assert team.synchronize.call_count == 6 * (8 if blocking else 2)
+        clocks = [Clock(team, Options(operations=[], over_ranks=whose)) for whose in range(4)]
+        times = [[4, 1], [2, 3]][ctx.rank]
+        assert [clock.over_ranks(times) for clock in clocks] == [[4, 1], [3, 2], [2, 1], [4, 3]]
+
+
 @pytest.mark.ranks(3)
 def test_gloo_is_right_in_every_variant(ctx):
     if ctx.device.type != "cpu":
@@ -111,7 +163,7 @@ def test_gloo_is_right_in_every_variant(ctx):
     fusions = ["fused-norm", "all-reduce-norm", "all-gather-quant"]
     forms = [
         {"operations": ["all-reduce", "reduce-scatter"], "reduction": "max", "dtype": "uint8"},
-        {"operations": ["all-gather", "all-to-all", "broadcast"], "dtype": "float64"},
+        {"operations": ["all-gather", "all-to-all", "broadcast"], "dtype": "float64", "root": 2},
         {"operations": fusions[:2], "quant": "none", "dtype": "float32"},
         {"operations": fusions, "quant": "fp8_per_group", "dtype": "float16"},
         {"operations": fusions, "quant": "fp8_static"},

@@ -10,14 +10,23 @@ from typing import Any, NoReturn
 
 from symfuse.api.operations import algorithms_of
 from symfuse.api.weights import WEIGHT_FORMATS
+from symfuse.bench import nccl_tests
 from symfuse.bench.engine.lineup import ENGINES, LIMIT, OWN
 from symfuse.bench.formats import FORMATS
+from symfuse.bench.layers import SHAPES
 from symfuse.bench.options import (
+    ALL,
     DECODE_STEP,
+    DTYPES,
     ENGINE,
+    EVERY_ROOT,
     FLAWS,
+    MOE_LAYER,
     OPERATIONS,
+    OVER_RANKS,
     PEERS,
+    REDUCTIONS,
+    ROUTINGS,
     SOAK,
     TABLES,
     TUNABLE,
@@ -29,10 +38,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama-70b": {"hidden": 8192, "quant": "fp8_per_token", "rows": [1, 8, 128, 1024, 8192]},
 }
 
-FLOATS = ("bfloat16", "float16", "float32")
-_DTYPES = (*FLOATS, "float64", "int8", "uint8", "int32", "int64")
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
-NAMES = ", ".join([*OPERATIONS, DECODE_STEP, ENGINE, SOAK])
+NAMES = ", ".join([*OPERATIONS, MOE_LAYER, DECODE_STEP, ENGINE, SOAK])
 _PEERS = (*PEERS, OWN, LIMIT)
 
 
@@ -42,6 +49,11 @@ def refuse(message: str) -> NoReturn:
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("operations", nargs="*", type=_operation, metavar="OP", help=NAMES)
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="three sizes and the main peers; of all-reduce and its fused norm if no OP is named",
+    )
     _add_common_arguments(parser)
 
     add = parser.add_argument_group("experts and GEMMs").add_argument
@@ -55,6 +67,18 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         help="an expert's channels (default: 2048), or a GEMM's (3.5 x hidden)",
     )
     add("--weights", choices=WEIGHT_FORMATS, metavar="FORMAT", help=", ".join(WEIGHT_FORMATS))
+    add(
+        "--layer",
+        dest="layers",
+        type=_some_of(*SHAPES),
+        metavar="A,B",
+        help=f"for {MOE_LAYER}: some of {', '.join(SHAPES)} (default: all)",
+    )
+    add("--routing", choices=(*ROUTINGS, ALL), help=f"default: uniform, or all for {MOE_LAYER}")
+
+    add = parser.add_argument_group("as in a model").add_argument
+    add("--behind-gemm", action="store_true", help="the time added to the GEMM that writes x")
+    add("--sms", type=_counts, metavar="A,B", help="limit symfuse and NCCL to so many SMs a rank")
 
     add = parser.add_argument_group("contenders").add_argument
     algorithms = (*algorithms_of(*TABLES.values()), "all")
@@ -67,7 +91,22 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("-w", "--warmup_iters", dest="warmup", type=_at_least(0), help="warm-up calls (default: 1)")
     add("-G", "--cudagraph", dest="replays", type=_at_least(0), help="timed replays (default: 5)")
     add("-c", "--check", type=lambda text: _at_least(0)(text) > 0, help="0 skips the check")
-    add("-o", "--op", dest="reduction", choices=("sum", "avg", "min", "max"), help="default: sum")
+    add("-o", "--op", dest="reduction", choices=(*REDUCTIONS, ALL), help="default: sum")
+    add("-r", "--root", type=_root, help="a broadcast's source, or all (default: 0)")
+    add("-i", "--stepbytes", dest="step_bytes", type=_size, metavar="SIZE", help="in place of -f")
+    add("-N", "--run_cycles", dest="cycles", type=_at_least(1), help="times as many repeats")
+    add("-z", "--blocking", type=int, choices=range(4), help="await each call; with 2, no barrier")
+    add(
+        "-a",
+        "--average",
+        dest="over_ranks",
+        type=int,
+        choices=range(4),
+        help=f"the time of {', '.join(OVER_RANKS)} (default)",
+    )
+    add("-T", dest="timeout", type=_seconds, help=argparse.SUPPRESS)
+    add("-J", "--output_file", dest="json", type=_writable, help=argparse.SUPPRESS)
+    nccl_tests.add_arguments(parser)
     add("--no-rotate", dest="rotate", action="store_false", help="let inputs stay in the L2")
 
     add = parser.add_argument_group("engine").add_argument
@@ -89,7 +128,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--plot", type=_writable, metavar="FILE", help="draw the times, such as to times.png")
-    add("--load", nargs="+", metavar="JSON", help="print and plot saved reports; measure nothing")
+    add("--load", nargs="+", metavar="JSON", help="print, compare and plot saved reports")
 
 
 def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
@@ -114,34 +153,43 @@ def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sizes and types").add_argument
     add("-b", "--minbytes", dest="min_bytes", type=_size, metavar="SIZE", help="default: 1K")
     add("-e", "--maxbytes", dest="max_bytes", type=_size, metavar="SIZE", help="default: 256M")
-    add("-f", "--stepfactor", dest="factor", type=_at_least(2), help="default: 4; 2 for tune")
+    add("-f", "--stepfactor", dest="factor", type=_at_least(1), help="default: 4; 2 for tune")
     add("-d", "--datatype", dest="dtype", type=_dtype, help="default: bfloat16")
-    add("--rows", type=_rows, metavar="A,B", help="row counts, such as 1,8,128")
+    add("--rows", type=_counts, metavar="A,B", help="row counts, such as 1,8,128")
     add("--hidden", type=_at_least(1), help="elements a row (default: 7168)")
     add("--quant", choices=(*FORMATS, "none"), metavar="FORMAT", help=", ".join([*FORMATS, "none"]))
     add("--preset", type=str.lower, choices=PRESETS, help="a model's rows, hidden size and format")
 
 
 def _operation(text: str) -> str:
-    others = {DECODE_STEP: "decode_step", ENGINE: ENGINE, SOAK: SOAK}
+    others = {name: name for name in (MOE_LAYER, DECODE_STEP, ENGINE, SOAK)}
+    if program := nccl_tests.operation(text):
+        return program
     for name, function in (OPERATIONS | others).items():
         if text.replace("-", "_") in (name.replace("-", "_"), function):
             return name
     raise argparse.ArgumentTypeError(f"{text!r} is not one of {NAMES}")
 
 
+def _some_of(*known: str) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(text.lower().split(",")))
+        for name in names:
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+        return names
+
+    return parse
+
+
 def _peers(text: str) -> list[str]:
-    names = [] if text == "none" else text.split(",")
-    for name in names:
-        if name not in _PEERS:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(_PEERS)}")
-    return names
+    return [] if text == "none" else _some_of(*_PEERS)(text)
 
 
 def _dtype(text: str) -> str:
-    if (name := _NCCL_DTYPES.get(text, text)) in _DTYPES:
+    if (name := _NCCL_DTYPES.get(text, text)) in (*DTYPES, ALL):
         return name
-    known = ", ".join([*_DTYPES, *_NCCL_DTYPES])
+    known = ", ".join([*DTYPES, *_NCCL_DTYPES, ALL])
     raise argparse.ArgumentTypeError(f"{text!r} is not one of {known}")
 
 
@@ -154,8 +202,12 @@ def _at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
-def _rows(text: str) -> list[int]:
-    return list(map(_at_least(1), text.split(",")))
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(map(_at_least(1), text.split(","))))
+
+
+def _root(text: str) -> int:
+    return EVERY_ROOT if text in (ALL, str(EVERY_ROOT)) else _at_least(0)(text)
 
 
 def _size(text: str) -> int:

@@ -29,6 +29,10 @@ class Case(ABC):
     size: int = 0  # bytes of the largest tensor, as in nccl-tests
     count: int = 0
     link_bytes: int = 0  # the least that the busiest rank must send
+    routed_bytes: int | None = None  # of the rows that experts get and give
+    flops: int | None = None
+    in_8_bits: bool = False  # whether both sides of its GEMMs are
+    root: int = 0
     reduction: str | None = None
     rows: int | None = None
     hidden: int | None = None
@@ -42,10 +46,18 @@ class Case(ABC):
         self.inputs: dict[str, Spec] = {}
         self.outputs: dict[str, Spec] = {}
         self.spare: dict[str, Spec] = {}  # outputs in a layout that only some peer uses
+        self.behind_gemm = options.behind_gemm
+        self.sms = options.sms[0] if options.sms else None
+        self.traits = ["added behind a GEMM"] * self.behind_gemm  # what sets its table apart
+        self.traits += [f"{self.sms} SMs"] if self.sms else []
 
     @property
     def specs(self) -> dict[str, Spec]:
         return self.inputs | self.outputs | self.spare
+
+    @property
+    def read_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.inputs.values())
 
     @property
     def memory_bytes(self) -> int:

@@ -20,7 +20,7 @@ _COMBINE: dict[str, Any] = {
 
 
 class Collective(Case):
-    """Takes a flat `x` and returns `out`. A broadcast is from rank 0, and in place."""
+    """Takes a flat `x` and returns `out`. A broadcast is in place."""
 
     def __init__(self, operation: str, options: Options, team: Team, size: int) -> None:
         super().__init__(operation, options, team)
@@ -31,13 +31,16 @@ class Collective(Case):
         self.size = whole.nbytes
         self.inputs = {"x": part if operation == "all-gather" else whole}
         if operation == "broadcast":
-            self.link_bytes = self.size if world > 1 else 0
+            self.link_bytes, self.root = self.size if world > 1 else 0, options.root
+            self.traits += [f"from rank {self.root}"] if self.root else []
         else:
             self.outputs = {"out": part if operation == "reduce-scatter" else whole}
             trips = 2 if operation == "all-reduce" else 1
             self.link_bytes = trips * self.size * (world - 1) // world
         if "reduce" in operation:
             self.reduction = options.reduction
+        if self.behind_gemm:
+            self.rows, self.hidden = self.count // options.hidden, options.hidden
 
     def trial(self) -> Trial:
         inputs = self.digits(self.inputs["x"].shape[0])
@@ -54,7 +57,7 @@ class Collective(Case):
 
     def _expected(self, inputs: list[torch.Tensor]) -> torch.Tensor:
         if self.operation == "broadcast":
-            return inputs[0]
+            return inputs[self.root]
         if self.operation in ("reduce-scatter", "all-to-all"):
             inputs = [x.chunk(self.world_size)[self.rank] for x in inputs]
         if self.reduction is None:
@@ -68,6 +71,8 @@ class Collective(Case):
         keywords: dict[str, Any] = {name: slot[name] for name in self.outputs}
         if self.reduction:
             keywords["op"] = self.reduction
+        if self.operation == "broadcast":
+            keywords["src"] = self.root
         function = getattr(symfuse, COLLECTIVES[self.operation])
         return functools.partial(function, slot["x"], ctx, algorithm=algorithm, **keywords)
 

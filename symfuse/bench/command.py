@@ -3,23 +3,31 @@
 import argparse
 import dataclasses
 import json
+import sys
 from typing import Any
 
-from symfuse.bench import plot, stored, table
-from symfuse.bench.arguments import FLOATS, NAMES, PRESETS, refuse
+from symfuse.bench import changes, nccl_tests, plot, stored, table
+from symfuse.bench.arguments import NAMES, PRESETS, refuse
 from symfuse.bench.engine import display
 from symfuse.bench.engine.command import bench_engine
 from symfuse.bench.engine.report import EngineReport
+from symfuse.bench.layers import SHAPES
 from symfuse.bench.options import (
+    ALL,
     COLLECTIVES,
     DECODE_STEP,
     ENGINE,
+    FLOATS,
     MATMULS,
+    MOE_LAYER,
     PEERS,
     SOAK,
+    SUMS_OF_A_GEMM,
     TUNABLE,
+    WITH_A_LIMIT_OF_SMS,
     Options,
 )
+from symfuse.bench.plan import sweep
 from symfuse.bench.report import Report
 from symfuse.fused.moe.routing import MAX_EXPERTS, MAX_TOP_K
 from symfuse.fused.rows import MAX_HIDDEN
@@ -27,13 +35,15 @@ from symfuse.launchers.discovery import launched
 from symfuse.launchers.run import run
 
 _SOAK_ONLY = {"total_calls", "seed", "flaw"}
+_QUICK = ["all-reduce", "all-reduce-norm"]
+_MOST_SIZES = 1024
 
 
 def bench(args: argparse.Namespace) -> int:
     if args.plot and (problem := plot.problem(args.plot)):
         refuse(problem)
-    if bool(args.load) == bool(args.operations):
-        refuse(f"name operations ({NAMES}), or else reports after --load")
+    if bool(args.load) == bool(args.operations or args.quick):
+        refuse(f"name operations ({NAMES}), or try --quick, or else name reports after --load")
     if args.load:
         return _show(args.load, args.plot)
     if ENGINE in args.operations:
@@ -46,15 +56,40 @@ def bench(args: argparse.Namespace) -> int:
         or {*(args.peers or ())} - {*PEERS}
     ):
         refuse("--engine, --model, --prefill, --rounds and the peers own and limit are for engine")
-    return _start(_options(args), args)
+    remarks = nccl_tests.check(args)
+    defaults = nccl_tests.defaults(args) | _layers(args) | {"operations": _QUICK}
+    if args.blocking:
+        if args.replays:
+            refuse("-z waits for each call, which a graph cannot: leave out -z or -G")
+        defaults["replays"] = 0
+    options = _options(args, **defaults)
+    _check_circumstances(options)
+    for remark in remarks:
+        print(f"symfuse: {remark}", file=sys.stderr)
+    return _start(options, args)
 
 
 def tune(args: argparse.Namespace) -> int:
     for operation in args.operations:
         if operation not in TUNABLE:
             refuse(f"{operation} has no algorithms to choose from")
+    if args.dtype == ALL:
+        refuse("one table serves all types: give -d one of them")
     defaults = {"operations": list(TUNABLE), "factor": 2}
     return _start(_options(args, **defaults, tuning=True, peers=[]), args)
+
+
+def _layers(args: argparse.Namespace) -> dict[str, Any]:
+    """The named layers, unless the flags describe another."""
+    sizes = args.experts, args.top_k, args.intermediate, args.hidden, args.weights, args.preset
+    if args.layers and MOE_LAYER not in args.operations:
+        refuse(f"--layer is for {MOE_LAYER}")
+    if args.layers and any(sizes):
+        refuse(
+            "--layer has its own sizes and weights: leave it out, or else --experts, --top-k, "
+            "--intermediate, --hidden, --weights and --preset"
+        )
+    return {"layers": [*SHAPES]} if MOE_LAYER in args.operations and not any(sizes) else {}
 
 
 def _options(args: argparse.Namespace, **defaults: Any) -> Options:
@@ -66,9 +101,11 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
     given["operations"] = list(dict.fromkeys(args.operations)) or defaults["operations"]
     options = Options(**defaults | PRESETS.get(args.preset, {}) | given)
 
+    if (args.factor or 0) > 1:  # As in nccl-tests, it overrides a step.
+        options = dataclasses.replace(options, step_bytes=None)
+
     _check_soak(options)
-    if options.min_bytes and options.max_bytes and options.min_bytes > options.max_bytes:
-        refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
+    _check_sweep(options)
     if (inner := options.intermediate or 0) > MAX_HIDDEN:
         refuse(f"--intermediate is at most {MAX_HIDDEN}, not {inner}")
     if options.top_k > MAX_TOP_K or (options.experts or 0) > MAX_EXPERTS:
@@ -77,13 +114,13 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
         refuse("the backend chooses its own algorithms: leave out --algorithm")
     for operation in ("moe", *MATMULS):
         if options.weights and operation in options.operations:
-            refuse(f"{operation} is compared with plain weights: --weights is for shared-expert")
+            refuse(f"{operation} has plain weights: --weights is for shared-expert and {MOE_LAYER}")
     if options.weights == "mxfp4" and (options.hidden % 2 or inner % 2):
         refuse("mxfp4 weights need even hidden and intermediate sizes")
     for operation in options.operations:
         if operation in COLLECTIVES or operation == "barrier":
             continue
-        if options.dtype not in FLOATS:
+        if options.dtype not in (*FLOATS, ALL):
             refuse(f"{operation} takes {', '.join(FLOATS)}, not {options.dtype}")
         if options.hidden > MAX_HIDDEN:
             refuse(f"{operation} takes a hidden size up to {MAX_HIDDEN}, not {options.hidden}")
@@ -92,6 +129,30 @@ def _options(args: argparse.Namespace, **defaults: Any) -> Options:
         if options.quant in ("mxfp4", "nvfp4") and options.hidden % 2:
             refuse(f"{options.quant} needs an even hidden size, not {options.hidden}")
     return options
+
+
+def _check_sweep(options: Options) -> None:
+    if options.min_bytes and options.max_bytes and options.min_bytes > options.max_bytes:
+        refuse(f"-b is {options.min_bytes} bytes, which is above -e, {options.max_bytes}")
+    if options.factor == 1 and not options.step_bytes:
+        refuse("-f must be an integer from 2, unless -i gives a step")
+    if (count := len(sweep(options, on_gpu=True))) > _MOST_SIZES and not options.quick:
+        refuse(f"steps of {options.step_bytes} bytes make {count} sizes: add -f 2, or a larger -i")
+
+
+def _check_circumstances(options: Options) -> None:
+    if options.behind_gemm:
+        if {*options.operations} - {*SUMS_OF_A_GEMM}:
+            refuse(f"--behind-gemm is for {', '.join(SUMS_OF_A_GEMM)}")
+        if options.min_bytes or options.max_bytes or options.dtype not in FLOATS:
+            refuse(f"--behind-gemm takes --rows, not -b or -e, and one of {', '.join(FLOATS)}")
+    if options.sms:
+        if options.backend or {*options.operations} - {*TUNABLE, "all-reduce-quant"}:
+            refuse("--sms is for the collectives and their fusions with a norm, without --backend")
+        if unlimited := {*(options.peers or ())} - {*WITH_A_LIMIT_OF_SMS}:
+            refuse(f"--sms cannot limit {min(unlimited)}: leave it out of --peers")
+    if options.backend and MOE_LAYER in options.operations:
+        refuse(f"torch.distributed has no {MOE_LAYER}: leave out --backend")
 
 
 def _check_soak(options: Options) -> None:
@@ -118,6 +179,8 @@ def _start(options: Options, args: argparse.Namespace) -> int:
         return main(options)
     if launched():
         refuse("--ranks starts a launcher, but this process already runs under one")
+    if problem := options.problem(args.ranks):
+        refuse(problem)
     argv = ["-m", "symfuse.bench.rank", json.dumps(dataclasses.asdict(options))]
     return run(argv, args.ranks, mps=args.mps)
 
@@ -131,6 +194,8 @@ def _show(paths: list[str], plot_path: str | None) -> int:
         refuse("reports of engine and of other operations cannot be shown together")
     render, draw = (table.render, plot.draw) if Report in kinds else (display.render, display.draw)
     print("\n\n".join(map(render, reports)))
+    for path, report in zip(paths[1:], reports[1:], strict=True):
+        print(f"\n{changes.render(reports[0], report, (paths[0], path))}")
     if plot_path:
         draw(reports, plot_path)
     return 0

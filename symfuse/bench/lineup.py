@@ -4,8 +4,10 @@ import contextlib
 import datetime
 import functools
 import importlib.metadata
+import importlib.util
 import os
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
@@ -14,15 +16,31 @@ import symfuse
 from symfuse.api.operations import algorithms_of
 from symfuse.bench.backend import Backend
 from symfuse.bench.contender import Contender, Ours
-from symfuse.bench.options import DECODE_STEP, MATMULS, PEERS, TABLES, Options
-from symfuse.bench.peers import flashinfer, nccl, symmetric
+from symfuse.bench.options import (
+    DECODE_STEP,
+    MATMULS,
+    MOE_LAYER,
+    PEERS,
+    TABLES,
+    WITH_A_LIMIT_OF_SMS,
+    Options,
+)
+from symfuse.bench.peers import deepgemm, flashinfer, nccl, symmetric
 from symfuse.bench.peers.distributed import Distributed
+from symfuse.bench.peers.grouped import BareGroupedGemms, PyTorchExperts
 from symfuse.bench.peers.matmuls import BareGemm
-from symfuse.bench.peers.pytorch import PyTorch
 from symfuse.bench.report import Report
 from symfuse.bench.team import Team, UnavailableError
 
 _MIB = 2**20
+_ONLY_FOR = {
+    "pytorch": {"shared-expert", MOE_LAYER},
+    "bare-gemm": {*MATMULS},
+    "vllm": {MOE_LAYER},
+    "deepgemm": {MOE_LAYER},
+}
+"""The other peers communicate, and are for every operation but the layer on one rank."""
+_NOT_QUICK = ("torch-symm", "nccl-registered", "flashinfer")
 
 
 class Lineup:
@@ -32,24 +50,24 @@ class Lineup:
         self,
         options: Options,
         team: Team,
+        sms: int | None,
         arena_bytes: int,
         report: Report,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self._options, self._team, self._arena_bytes = options, team, arena_bytes
-        self._report, self._cleanup = report, cleanup
+        self._sms, self._report, self._cleanup = sms, report, cleanup
 
     def entries(self) -> dict[str, Callable[[], Contender]]:
         """Each contender's name and how to start it, in running order."""
         options = self._options
-        matmuls = [operation in MATMULS for operation in options.operations]
         algorithms: list[str | None] = [options.algorithm]
         if options.tuning or options.algorithm == "all":
             own = algorithms_of(*(TABLES[name] for name in options.operations if name in TABLES))
             algorithms = [*own] if options.tuning else [None, *own]
         entries: dict[str, Callable[[], Contender]] = {}
-        # The GEMMs gain nothing from the heap.
-        for placement in ("ordinary",) if all(matmuls) else ("heap", "ordinary"):
+        gains_from_the_heap = {*options.operations} - {*MATMULS, MOE_LAYER}
+        for placement in ("heap", "ordinary") if gains_from_the_heap else ("ordinary",):
             for algorithm in algorithms:
                 name = "/".join(filter(None, ["symfuse", placement, algorithm]))
                 entries[name] = functools.partial(self._ours, placement, algorithm)
@@ -57,24 +75,38 @@ class Lineup:
             entries = {"symfuse/backend": functools.partial(self._backend, fusion=False)}
         if DECODE_STEP in options.operations:
             entries["symfuse/fusion"] = functools.partial(self._backend, fusion=True)
+        return entries | self._peers()
 
-        peers = {
-            "pytorch": lambda: PyTorch(self._ordinary),
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        peers: dict[str, Callable[[], Contender]] = {
+            "pytorch": lambda: PyTorchExperts(self._ordinary),
+            "pytorch/bare": lambda: BareGroupedGemms(self._ordinary),
             "bare-gemm": lambda: BareGemm(self._ordinary),
             "gloo": self._gloo,
             "nccl": lambda: Distributed(self._team, self._communicators, self._ordinary),
             "torch-symm": lambda: symmetric.Direct(self._memory),
             "torch-symm/ordinary": lambda: symmetric.Staged(self._memory, self._ordinary),
             "nccl-registered": self._nccl_registered,
+            "vllm": lambda: self._vllm.Triton(self._ordinary),
+            "deepgemm": lambda: self._vllm.DeepGemm(self._ordinary),
+            "deepgemm/bare": self._bare_deepgemm,
             "flashinfer": self._flashinfer,
         }
-        usual = [peer for peer in PEERS if not (peer == "gloo" and self._team.on_gpu)]
-        if "shared-expert" not in options.operations:
-            usual.remove("pytorch")
-        if not any(matmuls):
-            usual.remove("bare-gemm")
-        wanted = usual if options.peers is None else options.peers
-        return entries | {name: peers[name] for name in peers if name.split("/")[0] in wanted}
+        if MOE_LAYER not in self._options.operations:
+            del peers["pytorch/bare"]
+        wanted = self._options.peers
+        if wanted is None:
+            wanted = list(filter(self._is_usual, PEERS))
+        return {name: peers[name] for name in peers if name.split("/")[0] in wanted}
+
+    def _is_usual(self, peer: str) -> bool:
+        operations = {*self._options.operations}
+        return bool(
+            operations & _ONLY_FOR.get(peer, operations - {MOE_LAYER})
+            and not (peer == "gloo" and self._team.on_gpu)
+            and not (self._options.quick and peer in _NOT_QUICK)
+            and not (self._sms and peer not in WITH_A_LIMIT_OF_SMS)
+        )
 
     def _ours(self, placement: str, algorithm: str | None) -> Contender:
         return Ours(self._ctx, self._heap if placement == "heap" else self._ordinary, algorithm)
@@ -95,9 +127,40 @@ class Lineup:
     def _flashinfer(self) -> Contender:
         self._need_gpu()
         contender = flashinfer.FlashInfer(self._team, self._options, self._ordinary, self._cleanup)
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            self._report.software["flashinfer"] = importlib.metadata.version("flashinfer-python")
+        self._record("flashinfer", "flashinfer-python")
         return contender
+
+    def _bare_deepgemm(self) -> Contender:
+        self._need_gpu()
+        if not self._on_hopper:
+            raise UnavailableError("it takes scales of fp32 on Hopper only")
+        self._quieten_vllm()
+        library = deepgemm.find()
+        self._report.software["deepgemm"] = getattr(library, "__version__", "unknown")
+        return deepgemm.BareDeepGemm(library, self._ordinary)
+
+    @functools.cached_property
+    def _vllm(self) -> ModuleType:
+        self._need_gpu()
+        if importlib.util.find_spec("vllm") is None:
+            raise UnavailableError("vLLM is not installed")
+        self._quieten_vllm()
+        # By default it rounds scales to powers of two, which is another arithmetic than symfuse's
+        # and turns off its kernel for activation and quantisation. Blackwell needs them so.
+        self._export({"VLLM_USE_DEEP_GEMM_E8M0": "0"} if self._on_hopper else {}, "VLLM_USE_")
+        self._record("vllm", "vllm")
+        return importlib.import_module("symfuse.bench.peers.vllm")
+
+    def _quieten_vllm(self) -> None:
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Tables go to stdout.
+
+    @property
+    def _on_hopper(self) -> bool:
+        return not torch.version.hip and torch.cuda.get_device_capability()[0] == 9
+
+    def _record(self, name: str, package: str) -> None:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            self._report.software[name] = importlib.metadata.version(package)
 
     @functools.cached_property
     def _ctx(self) -> symfuse.Context:
@@ -105,7 +168,9 @@ class Lineup:
         heap_size = max(256 * _MIB, self._arena_bytes + 128 * _MIB)
         # Half, so that a wait fails with symfuse's own message before the run's deadline ends it.
         timeout = self._options.timeout / 2
-        ctx = symfuse.Context(heap_size=heap_size, device=self._team.device, timeout=timeout)
+        ctx = symfuse.Context(
+            heap_size=heap_size, device=self._team.device, timeout=timeout, programs=self._sms
+        )
         self._cleanup.callback(ctx.close)
         return ctx
 
@@ -129,7 +194,7 @@ class Lineup:
         self._need_gpu()
         self._export(nccl.environment(self._team), "NCCL_")
         self._report.software["nccl"] = ".".join(map(str, nccl.version()))
-        return nccl.communicators(self._team, self._cleanup)
+        return nccl.communicators(self._team, self._sms, self._cleanup)
 
     @functools.cached_property
     def _memory(self) -> symmetric.Memory:

@@ -28,12 +28,29 @@ OPERATIONS |= MATMULS
 TABLES = TUNABLE | MATMULS | {"all-reduce-quant": "all_reduce_quant"}
 """Those with algorithms, and their names in the table of operations."""
 DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed
+MOE_LAYER = "moe-layer"  # a model's routed experts, on one rank
 SOAK = "soak"  # checks, and times nothing
 ENGINE = "engine"  # a whole server, with options of its own
 FLAWS = ("no-entry-barrier", "no-exit-barrier")
 
 # In the order they run: those most likely to hang come last.
-PEERS = ("pytorch", "bare-gemm", "gloo", "nccl", "torch-symm", "nccl-registered", "flashinfer")
+# vLLM changes Inductor's settings when it is imported, so it follows those that compile.
+PEERS = (
+    *("pytorch", "bare-gemm", "gloo", "nccl", "torch-symm", "nccl-registered"),
+    *("vllm", "deepgemm", "flashinfer"),
+)
+WITH_A_LIMIT_OF_SMS = ("nccl", "nccl-registered", "gloo")  # The last one uses none.
+
+ALL = "all"  # in the place of one of these
+FLOATS = ("bfloat16", "float16", "float32")
+DTYPES = (*FLOATS, "float64", "int8", "uint8", "int32", "int64")
+REDUCTIONS = ("sum", "avg", "min", "max")
+ROUTINGS = ("uniform", "skewed")
+EVERY_ROOT = -1
+
+SUMS_OF_A_GEMM = ("all-reduce", "all-reduce-norm", "fused-norm")
+OVER_RANKS = ("rank 0", "the mean rank", "the fastest rank", "the slowest rank")
+"""Whose time counts, by nccl-tests' numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,20 +59,29 @@ class Options:
 
     operations: list[str]
     tuning: bool = False
+    quick: bool = False
 
     min_bytes: int | None = None
     max_bytes: int | None = None
     factor: int = 4
+    step_bytes: int | None = None
+    """In the place of `factor`."""
     rows: list[int] | None = None
     hidden: int = 7168
     dtype: str = "bfloat16"
     reduction: str = "sum"
+    root: int = 0
     quant: str | None = None
     experts: int | None = None
     top_k: int = 8
     shared_experts: int = 1
     intermediate: int | None = None
     weights: str | None = None
+    layers: list[str] | None = None
+    """None is one layer, of the sizes and weights above."""
+    routing: str | None = None
+    behind_gemm: bool = False
+    sms: list[int] | None = None
 
     algorithm: str | None = None
     backend: bool = False
@@ -64,6 +90,9 @@ class Options:
     calls: int | None = None
     warmup: int = 1
     replays: int = 5
+    cycles: int = 1
+    blocking: int = 0
+    over_ranks: int = 3
     check: bool = True
     rotate: bool = True
 
@@ -75,3 +104,11 @@ class Options:
     timeout: float = 120.0
     json: str | None = None
     plot: str | None = None
+
+    def problem(self, world_size: int) -> str | None:
+        """Why this cannot run on that many ranks."""
+        if MOE_LAYER in self.operations and world_size > 1:
+            return f"{MOE_LAYER} runs on one rank: moe is the layer across {world_size}"
+        if self.root >= world_size:
+            return f"-r {self.root} is no rank: the last one is {world_size - 1}"
+        return None

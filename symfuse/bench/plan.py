@@ -1,6 +1,9 @@
 """From options to the cases of a run."""
 
-from collections.abc import Callable
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -9,8 +12,21 @@ from symfuse.bench.collectives import Barrier, Collective
 from symfuse.bench.decode import DecodeStep
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, AllReduceQuant, Dequantize, Norm, Quantize
+from symfuse.bench.layers import MoeLayer
 from symfuse.bench.matmuls import Matmul
-from symfuse.bench.options import COLLECTIVES, DECODE_STEP, MATMULS, Options
+from symfuse.bench.options import (
+    ALL,
+    COLLECTIVES,
+    DECODE_STEP,
+    DTYPES,
+    EVERY_ROOT,
+    FLOATS,
+    MATMULS,
+    MOE_LAYER,
+    REDUCTIONS,
+    ROUTINGS,
+    Options,
+)
 from symfuse.bench.routing import DispatchCombine, Layer
 from symfuse.bench.team import Team
 
@@ -24,40 +40,78 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     "shared-expert": SharedExpert,
     "dispatch-combine": DispatchCombine,
     "moe": Layer,
+    MOE_LAYER: MoeLayer,
     **dict.fromkeys(MATMULS, Matmul),
     DECODE_STEP: DecodeStep,
 }
 
 
 def plan(options: Options, team: Team) -> list[Case]:
-    cases = [case for name in options.operations for case in _cases(name, options, team)]
-    # Rounding to equal shards can make two sizes one.
-    return list({(case.operation, case.size): case for case in cases}.values())
+    return [
+        case
+        for operation in options.operations
+        for variant in _variants(operation, options, team.world_size)
+        # Rounding to equal shards can make two sizes one.
+        for case in {case.size: case for case in _cases(operation, variant, team)}.values()
+    ]
+
+
+def _variants(operation: str, options: Options, world_size: int) -> list[Options]:
+    """The options of each of the operation's tables, with one value where these name several."""
+    choices: dict[str, Sequence[Any]] = {"sms": [[sms] for sms in options.sms or ()] or [None]}
+    if operation == MOE_LAYER and options.layers:
+        choices["layers"] = [[name] for name in options.layers]
+    if options.dtype == ALL:
+        choices["dtype"] = DTYPES if operation in COLLECTIVES else FLOATS
+        if operation == "barrier":
+            choices["dtype"] = FLOATS[:1]
+    if options.reduction == ALL and operation in ("all-reduce", "reduce-scatter"):
+        choices["reduction"] = REDUCTIONS
+    if options.root == EVERY_ROOT and operation == "broadcast":
+        choices["root"] = range(world_size)
+    if operation in (MOE_LAYER, "dispatch-combine", "moe"):
+        usual = ALL if operation == MOE_LAYER and not options.quick else "uniform"
+        routing = options.routing or usual
+        choices["routing"] = ROUTINGS if routing == ALL else [routing]
+    return [
+        dataclasses.replace(options, **dict(zip(choices, values, strict=True)))
+        for values in itertools.product(*choices.values())
+    ]
 
 
 def _cases(operation: str, options: Options, team: Team) -> list[Case]:
     if operation == "barrier":
         return [Barrier(operation, options, team)]
     row_bytes = options.hidden * getattr(torch, options.dtype).itemsize
-    if operation in COLLECTIVES:
-        sizes = [rows * row_bytes for rows in options.rows or []]
-        if not sizes or options.min_bytes or options.max_bytes:
-            sizes += _sweep(options, team.on_gpu)
-        return [Collective(operation, options, team, size) for size in sorted(sizes)]
-    counts = options.rows or _usual_rows(operation, options, team.on_gpu)
-    return [_ROWWISE[operation](operation, options, team, rows) for rows in sorted(counts)]
+    counts = options.rows or _thinned(_usual_rows(operation, options, team.on_gpu), options)
+    if operation not in COLLECTIVES:
+        return [_ROWWISE[operation](operation, options, team, rows) for rows in sorted(counts)]
+    sizes = [rows * row_bytes for rows in counts] if options.rows or options.behind_gemm else []
+    if not sizes or options.min_bytes or options.max_bytes:
+        sizes += _thinned(sweep(options, team.on_gpu), options)
+    return [Collective(operation, options, team, size) for size in sorted(sizes)]
 
 
-def _sweep(options: Options, on_gpu: bool) -> list[int]:
+def sweep(options: Options, on_gpu: bool) -> Sequence[int]:
     first = options.min_bytes or min(2**10, options.max_bytes or 2**10)
     last = options.max_bytes or max(first, 2**28 if on_gpu else 2**16)
+    if options.step_bytes:
+        return range(first, last + 1, options.step_bytes)
     return _geometric(first, last, options.factor)
+
+
+def _thinned(sizes: Sequence[int], options: Options) -> Sequence[int]:
+    return sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]}) if options.quick else sizes
 
 
 def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
     most = 8192 if on_gpu else 8  # the interpreter takes seconds over more
     if options.tuning:
         return _geometric(1, most, options.factor)
+    if options.behind_gemm:
+        return [1, 8, 64] if on_gpu else [1]
+    if operation == MOE_LAYER:
+        return [1, 32, 512, 8192] if on_gpu else [2]
     if operation == DECODE_STEP:
         return [1, 8] if on_gpu else [1]
     if operation == "shared-expert" and on_gpu:

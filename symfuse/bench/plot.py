@@ -1,10 +1,10 @@
-"""Reports as a picture: a row of panels for each operation, a column for each report."""
+"""Reports as a picture: a row of panels for each table, a column for each report."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from symfuse.bench.report import Point, Report, contenders, is_ours
-from symfuse.bench.table import short_size, title
 from symfuse.runtime.sizes import ceil_div
 
 
@@ -24,14 +24,14 @@ def draw(reports: list[Report], path: str | Path) -> None:
     from matplotlib.figure import Figure
 
     points = [point for report in reports for point in report.points]
-    operations = list(dict.fromkeys(point.operation for point in points))
+    titles = list(dict.fromkeys(point.title for point in points))
     colours = {name: f"C{index}" for index, name in enumerate(contenders(points))}
-    figure = Figure(figsize=(5.5 * len(reports), 4 * len(operations)), layout="constrained")
-    grid = figure.add_gridspec(len(operations), len(reports))
+    figure = Figure(figsize=(5.5 * len(reports), 4 * len(titles)), layout="constrained")
+    grid = figure.add_gridspec(len(titles), len(reports))
     for column, report in enumerate(reports):
-        for operation, group in report.by_operation().items():
-            axes = figure.add_subplot(grid[operations.index(operation), column])
-            heading = f"{title(group[0])}\n{report.where}"
+        for title, group in report.by_table().items():
+            axes = figure.add_subplot(grid[titles.index(title), column])
+            heading = f"{textwrap.fill(title, 56)}\n{report.where}"
             axes.set_title(heading, fontsize="medium")
             _panel(axes, group, colours)
     figure.savefig(path, dpi=120)
@@ -51,9 +51,15 @@ def _panel(axes: Any, points: list[Point], colours: dict[str, str]) -> None:
     # The floor of a small message is far below any launch, and would flatten the rest.
     axes.set_ylim(axes.get_ylim())
     floors = [point.floor_us for point in points]
-    axes.plot(list(map(place, points)), floors, ":", color="grey", label="memory floor")
+    axes.plot(
+        list(map(place, points)),
+        floors,
+        ":",
+        color="grey",
+        label="floor" if points[0].flops else "memory floor",
+    )
     ticks = points[:: ceil_div(len(points), 10)]
-    axes.set_xticks(list(map(place, ticks)), [p.rows or short_size(p.size) for p in ticks])
+    axes.set_xticks(list(map(place, ticks)), [point.label for point in ticks])
     axes.set_xticks([], minor=True)
     axes.set(xlabel="rows" if points[0].rows else "bytes", ylabel="microseconds a call")
     axes.grid(alpha=0.3)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import sys
-import time
 from collections.abc import Callable
 
 import torch
@@ -13,17 +12,21 @@ import triton
 
 import symfuse
 from symfuse.bench import crossovers, plot, table
+from symfuse.bench.case import Case
 from symfuse.bench.contender import Contender
 from symfuse.bench.deadline import deadline
 from symfuse.bench.harness import Harness
 from symfuse.bench.lineup import Lineup
-from symfuse.bench.options import SOAK, Options
+from symfuse.bench.options import OVER_RANKS, SOAK, Options
 from symfuse.bench.plan import plan
+from symfuse.bench.progress import Progress
 from symfuse.bench.report import Point, Report, is_ours
 from symfuse.bench.slots import slot_bytes
 from symfuse.bench.soak import run as soak
 from symfuse.bench.team import FailedError, Team, UnavailableError
 from symfuse.runtime.version import __version__
+
+Work = list[tuple[Case, Point]]
 
 
 def main(options: Options) -> int:
@@ -32,6 +35,10 @@ def main(options: Options) -> int:
         if options.operations == [SOAK]:
             return soak.main(options)
         with symfuse.init("64MiB", options.device, options.timeout) as ctx:
+            if problem := options.problem(ctx.world_size):
+                if ctx.rank == 0:
+                    _say(f"error: {problem}")
+                return 2
             if ctx.device.type == "cuda":
                 torch.cuda.synchronize()
                 torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
@@ -46,7 +53,6 @@ def main(options: Options) -> int:
 class Run:
     def __init__(self, options: Options, team: Team) -> None:
         self._options, self._team = options, team
-        self._started = time.monotonic()
         self._failed = False
         self._harness = harness = Harness(options, team)
         self._work = [(case, harness.point(case)) for case in plan(options, team)]
@@ -57,6 +63,8 @@ class Run:
             copy_gb_per_s=harness.bytes_per_us / 1e3,
             rotated=harness.rotated,
             replays=harness.replays,
+            timed_on=OVER_RANKS[options.over_ranks],
+            blocking=options.blocking or None,
             software={
                 "symfuse": __version__,
                 "torch": str(torch.__version__),
@@ -65,6 +73,8 @@ class Run:
             notes=list(dict.fromkeys(case.note for case, _ in self._work if case.note)),
             points=[point for _, point in self._work],
         )
+        if any(case.flops for case, _ in self._work):
+            self._report.gemm_tflop_per_s = harness.flops_per_us / 1e6
         if harness.taking_turns:
             self._report.notes.append(
                 "The ranks took turns on their GPU. Use --mps for real times."
@@ -74,10 +84,16 @@ class Run:
         """Run contender after contender, so that one that hangs costs only those behind it."""
         arena_bytes = max(512, *(slot_bytes(c.specs) * point.copies for c, point in self._work))
         cleanup = contextlib.ExitStack()
-        lineup = Lineup(self._options, self._team, arena_bytes, self._report, cleanup)
+        turns = []
+        for sms in dict.fromkeys(case.sms for case, _ in self._work):
+            lineup = Lineup(self._options, self._team, sms, arena_bytes, self._report, cleanup)
+            work = [(case, point) for case, point in self._work if case.sms == sms]
+            turns += [(name, start, work) for name, start in lineup.entries().items()]
+        say = _say if self._team.rank == 0 else lambda _: None
+        progress = Progress(sum(len(work) for *_, work in turns), say)
         try:
-            for name, start in lineup.entries().items():
-                self._enter(name, start)
+            for turn in turns:
+                self._enter(*turn, progress)
             self._report.complete = True
         finally:
             self._publish()
@@ -89,27 +105,32 @@ class Run:
             cleanup.close()
         return int(self._failed)
 
-    def _enter(self, name: str, start: Callable[[], Contender]) -> None:
+    def _enter(
+        self, name: str, start: Callable[[], Contender], work: Work, progress: Progress
+    ) -> None:
         try:
             # FlashInfer builds its kernels on first use, which takes minutes.
             with self._limit(f"starting {name}", 10 if name == "flashinfer" else 1):
                 contender = self._team.agree(start)
         except UnavailableError as error:
-            for point in self._report.points:
+            for _, point in work:
                 self._skip(name, point, error)
-            self._progress(f"{name} cannot run: {error}")
+            progress.drop(len(work))
+            progress.remark(f"{name} cannot run: {error}")
             return
-        for operation, work in itertools.groupby(self._work, lambda pair: pair[0].operation):
-            self._progress(f"{name} {operation}")
-            for case, point in work:
+        for title, pairs in itertools.groupby(work, lambda pair: pair[1].title):
+            for case, point in pairs:
+                progress.begin(f"{name} {title}")
                 try:
-                    with self._limit(f"{name} {operation} at {case.size} bytes"):
+                    with self._limit(f"{name} {case.operation} at {case.size} bytes"):
                         result = self._harness.measure(contender, case, point)
                 except UnavailableError as error:
                     self._skip(name, point, error)
+                    progress.drop(1)
                 else:
                     point.results[name] = result
                     self._failed |= is_ours(name) and bool(result.wrong)
+                    progress.end()
             self._save()
         torch.cuda.empty_cache()  # the next one may allocate outside PyTorch
 
@@ -126,10 +147,6 @@ class Run:
         _say(note)
         self._report.notes.append(note)
         self._publish()
-
-    def _progress(self, message: str) -> None:
-        if self._team.rank == 0:
-            _say(f"[{time.monotonic() - self._started:5.1f} s] {message}")
 
     def _save(self) -> None:
         if self._options.json and self._team.rank == 0:

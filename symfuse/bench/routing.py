@@ -17,11 +17,23 @@ from symfuse.runtime.sizes import round_up
 Weights = tuple[torch.Tensor, torch.Tensor]
 
 
+def choose_experts(
+    tokens: tuple[int, ...], experts: int, top_k: int, routing: str | None
+) -> torch.Tensor:
+    """Different experts for each token. If skewed, the nth most popular has the weight 1 / n."""
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(*tokens, experts, generator=generator)
+    if routing == "skewed":
+        draws = draws.log() * (1 + torch.randperm(experts, generator=generator))
+    return draws.topk(top_k).indices.int()
+
+
 class DispatchCombine(Case):
-    """`rows` tokens a rank, routed uniformly at random, to experts that do nothing."""
+    """`rows` tokens a rank, routed at random to experts that do nothing."""
 
     rows: int
     hidden: int
+    routed_bytes: int
 
     def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
         super().__init__(operation, options, team)
@@ -30,8 +42,8 @@ class DispatchCombine(Case):
         self.experts = round_up(options.experts or (256 if team.on_gpu else 4), world)
         self.own_experts = self.experts // world
         self.top_k = min(options.top_k, self.experts)
-        draws = torch.rand(world, rows, self.experts, generator=torch.Generator().manual_seed(0))
-        self.ids = draws.topk(self.top_k).indices.int()
+        self.ids = choose_experts((world, rows), self.experts, self.top_k, options.routing)
+        self.traits += ["skewed routing"] * (options.routing == "skewed")
         self.note = f"{operation}: top {self.top_k} of {self.experts} experts."
 
         tokens, choices = Spec((rows, self.hidden), self.dtype), (rows, self.top_k)
@@ -42,6 +54,7 @@ class DispatchCombine(Case):
             "weights": Spec(choices, torch.float32),
         }
         self.outputs = {"out": tokens}
+        self.routed_bytes = 2 * self.top_k * self.size
         # [source, target]: tokens that go one way, and so come back the other.
         crossing = F.one_hot(self.ids.long() // self.own_experts, world).amax(2).sum(1)
         crossing.fill_diagonal_(0)
@@ -50,7 +63,7 @@ class DispatchCombine(Case):
     @property
     def memory_bytes(self) -> int:
         """The grouped tokens count too, as dispatch's output and as combine's input."""
-        return super().memory_bytes + 2 * self.top_k * self.size
+        return super().memory_bytes + self.routed_bytes
 
     def own_inputs(self) -> Slot:
         """The weights are eighths and the tokens digits, so even their partial sums are exact."""

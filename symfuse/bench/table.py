@@ -3,49 +3,54 @@
 from collections.abc import Sequence
 
 from symfuse.bench.options import COLLECTIVES
-from symfuse.bench.report import Point, Report, Result, contenders, is_ours
+from symfuse.bench.report import (
+    Point,
+    Report,
+    Result,
+    contenders,
+    is_ours,
+    is_reference,
+    short_size,
+)
+from symfuse.bench.verdict import verdict
 
 
 def render(report: Report) -> str:
     lines = comments(_preamble(report))
-    for operation, points in report.by_operation().items():
-        lines += ["", *comments([title(points[0])])]
-        lines += _measurements(points, operation in COLLECTIVES)
-        lines += comments([*_comparison(points), *_skips(points)])
-    return "\n".join(lines)
+    for title, points in report.by_table().items():
+        lines += ["", *comments([title])]
+        lines += _measurements(points, points[0].operation in COLLECTIVES)
+        lines += comments([*_comparison(points), *_memory(points), *_skips(points)])
+    return "\n".join([*lines, "", *comments([*verdict(report), *_warnings(report)])])
 
 
-def title(point: Point) -> str:
-    parts = [point.operation, point.hidden and f"hidden {point.hidden}", point.size and point.dtype]
-    return ", ".join(str(part) for part in [*parts, point.quant] if part)
-
-
-def short_size(size: int) -> str:
-    for suffix, unit in (("G", 2**30), ("M", 2**20), ("K", 2**10)):
-        if size >= unit:
-            return f"{size / unit:.4g}{suffix}"
-    return str(size)
-
-
-def _preamble(report: Report) -> list[str]:
-    lines = [f"symfuse bench: {report.where}"]
+def _warnings(report: Report) -> list[str]:
+    """What limits the verdict."""
+    lines = [] if report.complete else ["This run did not finish."]
     if report.ranks_per_gpu > 1:
         lines.append("Ranks share a GPU: no byte crosses a link, so separate GPUs will differ.")
     elif report.ranks_per_gpu == 0:
         lines.append(
             "On the CPU symfuse runs in Triton's interpreter, which is not built for speed."
         )
-    how = f"median of {report.replays} graph replays" if report.replays else "eager calls"
-    cache = "inputs rotated past the L2" if report.rotated else "inputs may sit in cache"
-    lines += [
+    return lines
+
+
+def _preamble(report: Report) -> list[str]:
+    lines = [
+        f"symfuse bench: {report.where}",
+        *_warnings(report),
         ", ".join(f"{name} {version}" for name, version in report.software.items()),
         " ".join(f"{name}={value}" for name, value in report.environment.items()),
-        f"Time a call on the slowest rank: {how}, {cache}.",
+        f"Time a call on {report.method}.",
         f"Floor: the least memory traffic, at a copy's measured {report.copy_gb_per_s:.0f} GB/s.",
-        *report.notes,
-        "" if report.complete else "This run did not finish.",
     ]
-    return list(filter(None, lines))
+    if rate := report.gemm_tflop_per_s:
+        lines.append(
+            f"Or if that is more, the FLOPs at a GEMM's measured {rate:.3g} TFLOP/s, "
+            "and twice that rate in 8 bits."
+        )
+    return list(filter(None, [*lines, *report.notes]))
 
 
 def _measurements(points: list[Point], plain: bool) -> list[str]:
@@ -83,7 +88,7 @@ def _comparison(points: list[Point]) -> list[str]:
         rows = [["rows" if points[0].rows else "size", "link bytes", "floor", ours, *peers]]
         for point in points:
             if result := point.results.get(ours):
-                cells = [_label(point), short_size(point.link_bytes), f"{point.floor_us:.2f}"]
+                cells = [point.label, short_size(point.link_bytes), f"{point.floor_us:.2f}"]
                 times = [_time(point.results.get(peer), result) for peer in peers]
                 rows.append([*cells, _time(result), *times])
         lines += ["", *align(rows)]
@@ -100,6 +105,22 @@ def _time(result: Result | None, ours: Result | None = None) -> str:
     return f"{result.time_us:.2f}{speedup}"
 
 
+def _memory(points: list[Point]) -> list[str]:
+    peaks = [{name: r.peak_bytes for name, r in point.results.items()} for point in points]
+    names = [name for name in contenders(points) if any(peak.get(name) for peak in peaks)]
+    if not (names := [name for name in names if not is_reference(name)]):
+        return []
+    rows = [["rows", "routed rows", *names]]
+    for point, peak in zip(points, peaks, strict=True):
+        if routed := point.routed_bytes:
+            sizes = map(peak.get, names)
+            cells = [
+                f"{size / 2**20:.1f} ({size / routed:.2f}x)" if size else "-" for size in sizes
+            ]
+            rows.append([point.label, f"{routed / 2**20:.1f}", *cells])
+    return ["", *align(rows), "Peak memory in MiB. In brackets, over the routed rows, in and out."]
+
+
 def _skips(points: list[Point]) -> list[str]:
     """One line for each reason why a contender, or one of its settings, was left out."""
     sizes: dict[tuple[str, str], list[str]] = {}
@@ -111,16 +132,12 @@ def _skips(points: list[Point]) -> list[str]:
             if isinstance(outcome, str)
         ]
         for key in left_out:
-            sizes.setdefault(key, []).append(_label(point))
+            sizes.setdefault(key, []).append(point.label)
     names: dict[str, list[str]] = {}
     for (name, reason), labels in sizes.items():
         where = "" if len(labels) == len(points) else f" at {', '.join(labels)}"
         names.setdefault(f"{where}: {reason}", []).append(name)
     return [f"No {', '.join(group)}{why}" for why, group in names.items()]
-
-
-def _label(point: Point) -> str:
-    return str(point.rows) if point.rows else short_size(point.size)
 
 
 def align(rows: Sequence[Sequence[str]], text_columns: int = 0) -> list[str]:
@@ -132,4 +149,4 @@ def align(rows: Sequence[Sequence[str]], text_columns: int = 0) -> list[str]:
 
 
 def comments(lines: Sequence[str]) -> list[str]:
-    return [f"# {line}".rstrip() for line in lines]
+    return [f"# {part}".rstrip() for line in lines for part in line.split("\n")]

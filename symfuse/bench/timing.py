@@ -1,38 +1,54 @@
 """Clocks. Each returns this rank's microseconds a call, once for every repeat."""
 
 import contextlib
+import functools
 import itertools
+import math
+import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from symfuse.bench.options import Options
 from symfuse.bench.team import Team
 
 Calls = Sequence[Callable[[], object]]
 
 _EAGER_REPEATS = 3
+_WITHOUT_BARRIER = 2  # of nccl-tests' ways to block
+_COMBINE: list[Callable[[Sequence[float]], float]] = [
+    operator.itemgetter(0),
+    statistics.fmean,
+    min,
+    max,
+]
 
 
 class Clock:
-    def __init__(self, team: Team, cold: bool) -> None:
-        self._team = team
+    def __init__(self, team: Team, options: Options) -> None:
+        self._team, self._options = team, options
         # Ranks that share a GPU all read theirs, and together displace the whole L2.
         floats = 2 * team.l2_bytes // team.ranks_per_memory // 4
-        self._filler = torch.zeros(floats, device=team.device) if cold else None
+        self.cold = options.rotate and team.on_gpu
+        self._filler = torch.zeros(floats, device=team.device) if self.cold else None
 
     def eager(self, calls: Calls) -> list[float]:
         times = []
-        for _ in range(_EAGER_REPEATS):
+        for _ in range(_EAGER_REPEATS * self._options.cycles):
             self._get_set()
-            self._team.synchronize()
-            start = time.perf_counter()
-            for call in calls:
-                call()
-            self._team.synchronize()
-            times.append((time.perf_counter() - start) * 1e6 / len(calls))
+            if self._options.blocking:
+                seconds = sum(map(self._awaited, calls))
+            else:
+                seconds = _seconds(self._team, calls)
+            times.append(seconds * 1e6 / len(calls))
         return times
+
+    def _awaited(self, call: Callable[[], object]) -> float:
+        if self._options.blocking != _WITHOUT_BARRIER:
+            self._team.align()
+        return _seconds(self._team, [call])
 
     def replayed(self, graph: torch.cuda.CUDAGraph, calls: int, replays: int) -> list[float]:
         events = [
@@ -50,9 +66,10 @@ class Clock:
         self._team.synchronize()
         return [start.elapsed_time(end) * 1e3 / calls for start, end in events]
 
-    def slowest(self, times: list[float]) -> float:
-        """The median over repeats of the slowest rank."""
-        return statistics.median(map(max, zip(*self._team.gather(times), strict=True)))
+    def over_ranks(self, times: list[float]) -> list[float]:
+        """One time for each repeat: the slowest rank's, unless the options ask for another."""
+        combine = _COMBINE[self._options.over_ranks]
+        return list(map(combine, zip(*self._team.gather(times), strict=True)))
 
     def _get_set(self) -> None:
         if self._filler is not None:
@@ -88,18 +105,40 @@ def captured(team: Team, calls: Calls) -> Iterator[torch.cuda.CUDAGraph]:
 
 def copy_bandwidth(team: Team) -> float:
     """Bytes read plus written a microsecond, by one rank copying far more than any cache holds."""
-    rate = 0.0
+    size = 2**29 if team.on_gpu else 2**26
+
+    def copy() -> Callable[[], object]:
+        source = torch.ones(size, dtype=torch.uint8, device=team.device)
+        return functools.partial(source.clone().copy_, source)
+
+    return 2 * size / _least_us(team, copy)
+
+
+def gemm_rate(team: Team) -> float:
+    """FLOPs a microsecond, of one rank's large GEMM in 16 bits. Zeros would run faster."""
+    size, dtype = (8192, torch.bfloat16) if team.on_gpu else (256, torch.float32)
+
+    def gemm() -> Callable[[], object]:
+        a, b, out = torch.randn(3, size, size, dtype=dtype, device=team.device)
+        return functools.partial(torch.mm, a, b.T, out=out)
+
+    return 2 * size**3 / _least_us(team, gemm)
+
+
+def _least_us(team: Team, bind: Callable[[], Callable[[], object]]) -> float:
+    least = math.inf
     team.synchronize()
     team.gather(None)  # the others are idle from here
     if team.rank == 0:
-        size, copies = (2**29, 16) if team.on_gpu else (2**26, 1)
-        source = torch.ones(size, dtype=torch.uint8, device=team.device)
-        target = source.clone()
-        for _ in range(3):
-            team.synchronize()
-            start = time.perf_counter()
-            for _ in range(copies):
-                target.copy_(source)
-            team.synchronize()
-            rate = max(rate, 2 * size * copies / (time.perf_counter() - start) / 1e6)
-    return team.gather(rate)[0]
+        calls = [bind()] * (16 if team.on_gpu else 1)
+        least = min(_seconds(team, calls) for _ in range(3)) * 1e6 / len(calls)
+    return team.gather(least)[0]
+
+
+def _seconds(team: Team, calls: Calls) -> float:
+    team.synchronize()
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    team.synchronize()
+    return time.perf_counter() - start

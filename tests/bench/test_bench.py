@@ -130,6 +130,7 @@ def report():
 
 
 def test_the_table_has_nccl_tests_columns_and_the_comparison(report):
+    report.notes.append("two\nlines")
     text = table.render(report)
     rows = [line.split() for line in text.splitlines() if line and not line.startswith("#")]
     assert " ".join(rows[0]) == "8000 4000 bfloat16 sum 4.00 2.00 3.00 0 20.00 symfuse/heap some"

@@ -1,6 +1,9 @@
 """The benchmark's check, and the parts of its GPU peers that need no GPU."""
 
+import contextlib
+import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ import symfuse
 from symfuse.bench.collectives import Collective
 from symfuse.bench.formats import FORMATS, STATIC_SCALE, count_wrong, decode
 from symfuse.bench.options import Options
-from symfuse.bench.peers import local, nccl, symmetric
+from symfuse.bench.peers import flashinfer, local, nccl, symmetric
 from symfuse.bench.slots import Slots
 from symfuse.bench.team import UnavailableError
 
@@ -31,6 +34,33 @@ def test_the_check_tells_right_from_wrong(name):
 @pytest.mark.parametrize(("ranks", "most"), [(1, 64), (2, 64), (3, 32), (4, 32), (8, 16), (16, 8)])
 def test_nccl_keeps_to_its_share_of_an_h100(ranks, most):
     assert list(nccl.cta_ranges(132, ranks).values()) == [(1, most), (most,) * 2, (most // 2,) * 2]
+
+
+def test_nccl_gets_as_many_ctas_as_symfuse_has_sms(monkeypatch):
+    dist = mock.Mock(**{"ProcessGroupNCCL.Options": mock.Mock})
+    dist.new_group = lambda backend, pg_options: pg_options.config
+    monkeypatch.setattr(nccl, "dist", dist)
+    monkeypatch.setattr(nccl, "version", lambda: (2, 30, 7))
+    for name in ("NCCL_MIN_CTAS", "NCCL_MAX_CTAS"):
+        monkeypatch.delenv(name, raising=False)
+    team, cleanup = mock.Mock(ranks_per_gpu=2, sm_count=132, device="cpu"), contextlib.ExitStack()
+    groups = nccl.communicators(team, 8, cleanup).values()
+    assert [(group.min_ctas, group.max_ctas) for group in groups] == [(1, 8), (8, 8)]
+    with pytest.raises(UnavailableError, match="would hang"):
+        nccl.communicators(team, 67, cleanup)
+    monkeypatch.setenv("NCCL_MAX_CTAS", "64")
+    with pytest.raises(UnavailableError, match="NCCL_MAX_CTAS would override --sms"):
+        nccl.communicators(team, 8, cleanup)
+
+
+def test_flashinfer_sums_in_fp32(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", package := mock.Mock())
+    team = mock.Mock(rank=0, world_size=2, ranks_per_gpu=1, device=torch.device("cpu"))
+    options, arena = Options(operations=["all-reduce"]), torch.empty(1 << 16, dtype=torch.uint8)
+    case = Collective("all-reduce", options, team, 1024)
+    peer = flashinfer.FlashInfer(team, options, arena, contextlib.ExitStack())
+    peer.settings(case)["one-shot"](Slots(arena, case.specs, 1).all[0])()
+    assert package.comm.allreduce_fusion.call_args.kwargs["fp32_acc"] is True
 
 
 def symmetric_memory(arenas, rank, ranks_per_gpu=1):
@@ -73,7 +103,7 @@ def test_symmetric_copies(operation, setting):
     ranks = []
     for rank in range(3):
         memory = symmetric_memory(arenas, rank)
-        case = Collective(operation, Options(operations=[]), memory.team, 1000)
+        case = Collective(operation, Options(operations=[], root=1), memory.team, 1000)
         trial, slots = case.trial(), Slots(memory.arena, case.specs, copies=3)
         slots.reset(trial.inputs)
         ranks.append((trial, symmetric.Direct(memory).settings(case)[setting](slots.all[-1])))

@@ -29,7 +29,7 @@ def render(report: EngineReport) -> str:
                 [step.label, *times, "-" if share is None else f"{share:.0%}", _verdict(step)]
             )
         head, *body = align(rows, text_columns=1)
-        lines += ["", *comments([*model.splitlines(), head]), *(f"  {line}" for line in body)]
+        lines += ["", *comments([model, head]), *(f"  {line}" for line in body)]
     return "\n".join(lines)
 
 

@@ -2,10 +2,11 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from symfuse.bench.engine.lineup import LIMIT, NCCL, OURS
-from symfuse.bench.stored import Stored, build
+from symfuse.bench.noise import Timing, Timings
+from symfuse.bench.stored import Stored
 
 
 class Spread(NamedTuple):
@@ -25,6 +26,10 @@ class Step:
     phase: str
     tokens: int
     times_ms: dict[str, list[float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not all(self.times_ms.values()):
+            raise ValueError("a contender has no times")
 
     @property
     def label(self) -> str:
@@ -54,6 +59,7 @@ class Step:
 @dataclass(kw_only=True)
 class EngineReport(Stored):
     FORMAT = "symfuse-engine-bench"
+    UNIT = "milliseconds"
 
     engine: str
     hardware: str
@@ -74,10 +80,15 @@ class EngineReport(Stored):
                 models.setdefault(f"{step.model}, {step.layers} layers", []).append(step)
         return models
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        steps = [build(Step, step) for step in data["steps"]]
-        for step in steps:
-            for contender in step.times_ms:
-                step.spread(contender)  # It raises unless the times are numbers.
-        return build(cls, data | {"steps": steps})
+    def conditions(self) -> dict[str, str]:
+        """What the times depend on, beside the steps."""
+        versions = {f"version of {name}": version for name, version in self.software.items()}
+        return {"engine": self.engine, "hardware": self.hardware} | versions
+
+    def timings(self) -> Timings:
+        return {
+            (model, step.label, name): Timing.of(times)
+            for model, steps in self.by_model().items()
+            for step in steps
+            for name, times in step.times_ms.items()
+        }

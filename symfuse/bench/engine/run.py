@@ -15,6 +15,7 @@ from symfuse.bench.engine.lineup import CONTENDERS, ENGINES, OURS, Kind, Load
 from symfuse.bench.engine.models import BUILT_IN, Model
 from symfuse.bench.engine.process import Engine, EngineError
 from symfuse.bench.engine.report import EngineReport, Step
+from symfuse.bench.progress import Progress
 from symfuse.runtime.sizes import ceil_div, round_up
 from symfuse.runtime.version import __version__
 
@@ -52,6 +53,7 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
         software={"symfuse": __version__, **versions},
     )
     work = [*(("decode", batch) for batch in options.rows), ("prefill", options.prefill)]
+    progress = Progress(len(models) * (options.rounds + 1), _say)
     for model in models:
         steps = [
             Step(model=model.name, layers=model.layers, phase=phase, tokens=tokens)
@@ -60,15 +62,14 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
         report.steps += steps
         with _contenders(options, model, logs) as engines:
             for number in range(options.rounds + 1):
-                _say(
-                    f"{model.name}: round {number} of {options.rounds}" + ", untimed" * (not number)
-                )
+                progress.begin(f"{model.name}, {f'round {number}' if number else 'untimed round'}")
                 # Each has another place in each round, so that drift falls on all alike.
                 order = [*engines][number % len(engines) :] + [*engines][: number % len(engines)]
                 for step in steps:
                     times = {name: _time(engines[name], step, options) for name in order}
                     for name in engines if number else ():
                         step.times_ms.setdefault(name, []).append(times[name])
+                progress.end()
                 if options.json:
                     report.save(options.json)
     report.complete = True

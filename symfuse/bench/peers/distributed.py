@@ -65,7 +65,7 @@ def _collective(case: Case, group: Any, slot: Slot) -> Call:
         case "all-reduce" | "all-reduce-quant":
             return in_turn([lambda: dist.all_reduce(x, op, group)], x)
         case "broadcast":
-            return in_turn([lambda: dist.broadcast(x, 0, group)], x)
+            return in_turn([lambda: dist.broadcast(x, case.root, group)], x)
         case "reduce-scatter":
             return in_turn([lambda: _reduce_scatter(out, x, op, group)], out)
         case "all-gather":

@@ -86,6 +86,7 @@ class FlashInfer(Contender):
             getattr(self._comm.AllReduceFusionPattern, pattern),
             launch_with_pdl=True,
             use_oneshot=one_shot,
+            fp32_acc=True,  # as symfuse sums, and as both engines ask
             **keywords,
         )
         return in_turn([call], result)

@@ -42,11 +42,19 @@ def cta_ranges(sm_count: int, ranks_per_gpu: int) -> dict[str, tuple[int, int]]:
     return {f"up to {most} CTAs": (1, most)} | pinned
 
 
-def communicators(team: Team, cleanup: contextlib.ExitStack) -> Groups:
+def communicators(team: Team, sms: int | None, cleanup: contextlib.ExitStack) -> Groups:
+    """With `sms`, each has at most that many CTAs."""
     if team.ranks_per_gpu > 1 and version() < (2, 29):
         raise UnavailableError("this NCCL refuses ranks that share a GPU: LD_PRELOAD 2.30.7")
     ranges = cta_ranges(team.sm_count, team.ranks_per_gpu)
-    if {"NCCL_MIN_CTAS", "NCCL_MAX_CTAS"} <= os.environ.keys():  # they override every range
+    overrides = {"NCCL_MIN_CTAS", "NCCL_MAX_CTAS"} & os.environ.keys()
+    if sms:
+        if overrides:
+            raise UnavailableError(f"{min(overrides)} would override --sms: unset it")
+        if sms * team.ranks_per_gpu > team.sm_count:
+            raise UnavailableError(f"{sms} CTAs a rank do not fit on the GPU, and would hang")
+        ranges = {f"up to {sms} CTAs": (1, sms), f"{sms} CTAs": (sms, sms)}
+    elif len(overrides) == 2:
         ranges = {"CTAs from the environment": next(iter(ranges.values()))}
     groups: Groups = {}
     for name, (least, most) in ranges.items():

@@ -20,7 +20,7 @@ from symfuse.runtime.sizes import round_up
 Collective = Callable[[torch.Tensor, torch.Tensor], object]
 
 
-def _permute(
+def permute(
     tokens: torch.Tensor, ids: torch.Tensor, first: int, experts: int, rows: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The tokens by expert, where each expert's rows end, and each choice's row, or -1."""
@@ -32,12 +32,12 @@ def _permute(
     return tokens[order[:rows] // ids.shape[1]], ends, torch.where(here, places.view(ids.shape), -1)
 
 
-def _unpermute(y: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def unpermute(y: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     terms = y[places.clamp(min=0)] * weights[..., None]
     return torch.where(places[..., None] >= 0, terms, 0).sum(1).to(y.dtype)
 
 
-def _activate(up: torch.Tensor) -> torch.Tensor:
+def activate(up: torch.Tensor) -> torch.Tensor:
     gate, value = up.chunk(2, dim=-1)
     return F.silu(gate) * value
 
@@ -48,13 +48,13 @@ def _experts(case: DispatchCombine) -> tuple[Callable[..., Any], Callable[..., A
         return lambda grouped, _: grouped, lambda _, out: out
     (w1, w2), (up, down) = case.stacks()
     up, down = up.flatten(0, 1), down.transpose(0, 1).flatten(1)
-    activate = compiled(_activate, case)
+    gate = compiled(activate, case)
 
     def routed(grouped: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        return F.grouped_mm(activate(F.grouped_mm(grouped, w1.mT, offs=ends)), w2.mT, offs=ends)
+        return F.grouped_mm(gate(F.grouped_mm(grouped, w1.mT, offs=ends)), w2.mT, offs=ends)
 
     def shared(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        hidden = activate((x @ up.T).unflatten(1, (case.shared_experts, -1)))
+        hidden = gate((x @ up.T).unflatten(1, (case.shared_experts, -1)))
         return out.addmm_(hidden.flatten(1), down.T)
 
     return routed, shared
@@ -74,7 +74,7 @@ def _layer(
 
     (outgoing, fields), (incoming, (tokens, ids, weights)) = wire(copies), wire(case.world_size)
     rows = max(int((case.ids // case.own_experts == case.rank).sum()), 1)
-    permute, unpermute = (compiled(step, case) for step in (_permute, _unpermute))
+    sort, total = (compiled(step, case) for step in (permute, unpermute))
     routed, shared = _experts(case)
 
     def call() -> torch.Tensor:
@@ -82,8 +82,8 @@ def _layer(
             field.unflatten(0, (copies, -1)).copy_(part)
         send(incoming, outgoing)
         first = case.rank * case.own_experts
-        grouped, ends, places = permute(tokens, ids, first, case.own_experts, rows)
-        back(slot["out"], unpermute(routed(grouped, ends), places, weights))
+        grouped, ends, places = sort(tokens, ids, first, case.own_experts, rows)
+        back(slot["out"], total(routed(grouped, ends), places, weights))
         return shared(slot["x"], slot["out"])
 
     return call

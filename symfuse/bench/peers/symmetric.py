@@ -133,7 +133,7 @@ class Direct(_AllReduces):
         if case.operation == "barrier":
             return {"barrier": lambda _: self._memory.barrier}
         if case.operation == "broadcast":
-            return {"copy": self._broadcast}
+            return {"copy": functools.partial(self._broadcast, case.root)}
         if case.operation not in ("all-gather", "all-to-all", "reduce-scatter"):
             return super().settings(case)
         _require_sum(case)
@@ -176,9 +176,10 @@ class Direct(_AllReduces):
             steps.append(lambda: torch.sum(parts, 0, dtype=out.dtype, out=out))
         return in_turn(steps, out)
 
-    def _broadcast(self, slot: Slot) -> Call:
+    def _broadcast(self, root: int, slot: Slot) -> Call:
         memory, x = self._memory, slot["x"]
-        pull = [functools.partial(x.copy_, memory.on_all_ranks(x)[0])] if memory.team.rank else []
+        source = memory.on_all_ranks(x)[root]
+        pull = [functools.partial(x.copy_, source)] if memory.team.rank != root else []
         return in_turn([memory.barrier, *pull, memory.barrier], x)
 
 
