@@ -115,7 +115,7 @@ class Sample:
                 other = 1
             case "op":
                 other = "avg"
-            case "dim":
+            case "dim" | "concat_dim":
                 other = 1
             case "src":
                 other = 0

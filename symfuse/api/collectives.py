@@ -74,6 +74,7 @@ def all_to_all(
     ctx: Context,
     *,
     dim: int = 0,
+    concat_dim: int | None = None,
     send_sizes: Sequence[int] | None = None,
     recv_sizes: Sequence[int] | None = None,
     out: Tensor | None = None,
@@ -81,13 +82,15 @@ def all_to_all(
 ) -> Tensor:
     """Split `x` along `dim`, send part `p` to rank `p`, and concatenate what arrives.
 
-    Parts are equal unless every rank gives both `send_sizes` and `recv_sizes`.
+    They are joined along `concat_dim`, which is `dim` by default. Parts are equal unless every rank
+    gives both `send_sizes`, along `dim`, and `recv_sizes`, along `concat_dim`.
     """
     return run(
         AllToAll,
         ctx,
         x=x,
         dim=dim,
+        concat_dim=concat_dim,
         send_sizes=send_sizes,
         recv_sizes=recv_sizes,
         out=out,

@@ -1,5 +1,6 @@
 """All-to-all. A rank sends each peer its part of `x`."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from symfuse.comms.algorithm import Algorithm, launch_best
 from symfuse.comms.cost import Cost
 from symfuse.comms.move import ChunkMove, Move, PacketMove, move_chunks
 from symfuse.comms.schedule import Parts, Schedule, staging_bytes
-from symfuse.comms.shards import AlongDim, check_sizes, gathered_size, split_sizes
+from symfuse.comms.shards import AlongDim, check_sizes, gathered_size, own_size, split_sizes
+from symfuse.comms.transpose import Side, Transpose, Transposition
 from symfuse.runtime.calls import Buffers, Output, Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
@@ -126,6 +128,23 @@ class AllToAll(AlongDim):
 
     send_sizes: Sequence[int] | None = None
     recv_sizes: Sequence[int] | None = None
+    concat_dim: int | None = None
+
+    @property
+    def concat_axis(self) -> int:
+        if self.concat_dim is None:
+            return self.axis
+        if isinstance(self.concat_dim, bool) or not hasattr(self.concat_dim, "__index__"):
+            raise TypeError(f"concat_dim must be an int or None, got {self.concat_dim!r}")
+        return self.axis_of("concat_dim", operator.index(self.concat_dim))
+
+    @property
+    def transposes(self) -> bool:
+        return self.concat_axis != self.axis
+
+    @property
+    def knows_only_its_own_sizes(self) -> bool:
+        return not (self.is_equal or self.transposes)
 
     @property
     def is_equal(self) -> bool:
@@ -134,18 +153,24 @@ class AllToAll(AlongDim):
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Those that this rank sends, and those that it receives."""
         rank, world, total = self.group.rank, self.group.world_size, self.length
+        joined = self.x.shape[self.concat_axis]
         if self.is_equal:
             if total % world:
                 raise ValueError(
                     f"x has {total} along that dimension, which {world} ranks cannot share "
                     "equally: pass send_sizes and recv_sizes"
                 )
-            return (total // world,) * world, (total // world,) * world
+            each = total // world
+            return (each,) * world, (joined if self.transposes else each,) * world
         if self.send_sizes is None or self.recv_sizes is None:
             raise ValueError("send_sizes and recv_sizes go together: give both or neither")
         sends = split_sizes("send_sizes", self.send_sizes, total, self.group)
         receives = check_sizes("recv_sizes", self.recv_sizes, world)
-        if sends[rank] != receives[rank]:
+        if self.transposes and receives[rank] != joined:
+            raise ValueError(
+                f"recv_sizes[{rank}] is {receives[rank]}, but x has {joined} along concat_dim"
+            )
+        if not self.transposes and sends[rank] != receives[rank]:
             raise ValueError(f"send_sizes[{rank}] and recv_sizes[{rank}] must be equal")
         return sends, receives
 
@@ -153,14 +178,31 @@ class AllToAll(AlongDim):
         self.sizes()
 
     def outputs(self) -> list[Output]:
-        sizes = self.recv_sizes
+        sizes, axis = self.recv_sizes, self.concat_axis
+        if self.transposes:
+            both = [*self.resized(own_size(self.send_sizes, self.length, self.group))]
+            both[axis] = gathered_size(sizes, both[axis], self.group)
+            return [Output("out", self.out, both, self.x.dtype)]
         shape = self.resized(self.length if sizes is None else gathered_size(sizes, 0, self.group))
         return [Output("out", self.out, shape, self.x.dtype, dim=self.axis)]
 
     def terms(self) -> dict[str, object]:
-        return super().terms() | {"shape": self.resized(self.length if self.is_equal else -1)}
+        terms, axis = super().terms(), self.concat_axis
+        if not self.transposes:
+            del terms["concat_dim"]
+            return terms | {"shape": self.resized(self.length if self.is_equal else -1)}
+        sends, receives = self.sizes()
+        shape = (*self.x.shape[:axis], sum(receives), *self.x.shape[axis + 1 :])
+        return terms | {"shape": shape, "concat_dim": axis, "sizes": (sends, receives)}
 
     def plan(self, plan: Planner, outputs: Buffers) -> None:
+        if self.transposes:
+            x = plan.clone(self.x) if self.x.overlaps(outputs[0]) else plan.dense(self.x)
+            split, joined = self.sizes()
+            job = Transposition(
+                Side(x, self.axis, split), Side(outputs[0], self.concat_axis, joined)
+            )
+            return launch_best(plan, [Transpose()], job, self.algorithm, x.nbytes)
         sends, receives = (self.parts(sizes, self.x.itemsize) for sizes in self.sizes())
         move = Move(plan.dense(self.x, self.axis), outputs[0], sends, receives)
         launch_best(

@@ -21,10 +21,13 @@ class AlongDim(Request):
 
     @property
     def axis(self) -> int:
-        """`dim` as a checked, non-negative index."""
-        if not -self.x.dim() <= operator.index(self.dim) < self.x.dim():
-            raise ValueError(f"dim={self.dim} is out of range for x of shape {list(self.x.shape)}")
-        return operator.index(self.dim) % self.x.dim()
+        return self.axis_of("dim", operator.index(self.dim))
+
+    def axis_of(self, name: str, dim: int) -> int:
+        """A dimension of `x` as a checked, non-negative index."""
+        if not -self.x.dim() <= dim < self.x.dim():
+            raise ValueError(f"{name}={dim} is out of range for x of shape {list(self.x.shape)}")
+        return dim % self.x.dim()
 
     @property
     def length(self) -> int:

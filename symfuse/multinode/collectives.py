@@ -39,7 +39,8 @@ def all_gather(nodes: Nodes, plan: Planner, request: AllGather, outputs: Buffers
 
 def all_to_all(nodes: Nodes, plan: Planner, request: AllToAll, outputs: Buffers) -> None:
     """Every byte for another node must cross, whoever carries it, so there is only one level."""
-    x, out, (sends, receives) = plan.dense(request.x, request.axis), outputs[0], request.sizes()
+    x = request.x if request.transposes else plan.dense(request.x, request.axis)
+    out, (sends, receives) = outputs[0], request.sizes()
 
     def exchange(x: Tensor, out: Tensor) -> None:
         nodes.exchange(
@@ -47,7 +48,18 @@ def all_to_all(nodes: Nodes, plan: Planner, request: AllToAll, outputs: Buffers)
             {peer: [part] for peer, part in enumerate(out.split(list(receives)))},
         )
 
-    plan.call(exchange, plan.clone(x) if x.overlaps(out) else x, out)
+    def transpose(x: Tensor, out: Tensor) -> None:
+        parts = [part.resolve_conj().resolve_neg() for part in x.split(list(sends), request.axis)]
+        places = out.split(list(receives), request.concat_axis)
+        arrivals = [place.new_empty(place.shape) for place in places]
+        nodes.exchange(
+            {peer: [part.contiguous()] for peer, part in enumerate(parts)},
+            {peer: [part] for peer, part in enumerate(arrivals)},
+        )
+        torch.cat(arrivals, request.concat_axis, out=out)
+
+    step = transpose if request.transposes else exchange
+    plan.call(step, plan.clone(x) if x.overlaps(out) else x, out)
     plan.record(nodes.backend, x.nbytes)
     if not nodes.topology.is_flat:
         nodes.say(f"all_to_all gains nothing from two levels, and uses {nodes.backend}")
