@@ -8,6 +8,7 @@ import torch
 
 import symfuse
 from multigpu_tests import calls, gemms
+from multigpu_tests.api import test_autograd
 from multigpu_tests.fused.test_dispatch import Traffic
 from multigpu_tests.fused.test_moe import Layer
 from multigpu_tests.fused.test_moe_ending import Ending
@@ -64,6 +65,14 @@ def experts(ctx):
         assert_same_bits(ending(algorithm=algorithm).values, ending.unfused().values)
 
 
+def training(ctx):
+    for kind in test_autograd.NORMS:
+        test_autograd.check(
+            ctx, *test_autograd.norm(ctx, kind, (7, 77), residual_dtype=torch.float32)
+        )
+    test_autograd.check(ctx, *test_autograd.collective(ctx, "ulysses"))
+
+
 def matmuls(ctx):
     for kind, algorithm in gemms.PATHS:
         call = kind(ctx, algorithm, [5, 23], bias=True)
@@ -89,7 +98,7 @@ def overrun(ctx):
     call()
 
 
-FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, matmuls, two_nodes)
+FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, training, matmuls, two_nodes)
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

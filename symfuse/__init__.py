@@ -1,5 +1,6 @@
 """Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap."""
 
+from symfuse import autograd as autograd
 from symfuse.api.collectives import (
     all_gather,
     all_reduce,
@@ -15,6 +16,7 @@ from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
 from symfuse.api.moe_module import MoE
 from symfuse.api.norms import all_reduce_rmsnorm, moe_all_reduce_rmsnorm, reduce_scatter_rmsnorm
 from symfuse.api.quant import all_gather_quant, dequantize, quantize
+from symfuse.api.state_dict import sharded_state_dict
 from symfuse.api.warm_up import warm_up
 from symfuse.api.weights import quantize_experts
 from symfuse.fused.moe.activation import Activation
@@ -79,6 +81,7 @@ __all__ = [
     "reduce_scatter_rmsnorm",
     "routed_experts",
     "shard_range",
+    "sharded_state_dict",
     "shared_expert",
     "warm_up",
 ]

@@ -17,7 +17,7 @@ ROOT = Path(symfuse.__file__).parent
 LAYERS = [
     *("runtime", "runtime.device", "runtime.memory", "runtime.faults", "runtime.launch"),
     *("runtime.startup", "runtime.calls", "comms", "fused", "multinode", "api", "device"),
-    *("launchers", "integrations", "", "bench", "doctor", "cli", "__main__"),
+    *("autograd", "launchers", "integrations", "", "bench", "doctor", "cli", "__main__"),
 ]
 """Each may import those before it. The empty name is the package's own `__init__`."""
 

@@ -298,3 +298,19 @@ def test_a_nan_spoils_its_own_row_only(ctx):
     result = symfuse.all_reduce_rmsnorm(mine(ctx, xs), place(ctx, weight), ctx)
     expected, _ = reference.rmsnorm(reference.reduce(xs), weight)
     assert_same_bits(result.values, expected, any_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("norm", "algorithm", "shape", "fmt"),
+    [
+        on(2, "all_reduce", "packets", (2, 1100), PER_TOKEN),
+        on(2, "all_reduce", "streamed", (9, 2100), None),  # One kernel.
+        on(2, "all_reduce", "relayed", (3, 40), None),
+        on(2, "gather", "direct", (3, 40), PER_TOKEN),
+        on(3, "gather", "packets", (2, 40), None),
+    ],
+)
+def test_an_fp32_residual_stays_in_fp32(ctx, norm, algorithm, shape, fmt):
+    options = {"residual": random(shape, torch.float32, 99), "algorithm": algorithm}
+    result = check_norm(ctx, norm, per_rank(ctx, shape), fmt=fmt, in_place=True, **options)
+    assert result.residual.dtype == torch.float32

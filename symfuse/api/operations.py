@@ -16,6 +16,7 @@ from symfuse.fused.moe.layer import Moe
 from symfuse.fused.moe.routed import RoutedExperts
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
+from symfuse.fused.norm.backward import NormBackward
 from symfuse.fused.norm.reduce_scatter import ReduceScatterRmsNorm
 from symfuse.fused.quant.all_gather import AllGatherQuant
 from symfuse.fused.quant.all_reduce import AllReduceQuant
@@ -45,6 +46,9 @@ OPERATIONS: dict[str, type[Request]] = {
     "moe_all_reduce_rmsnorm": MoeAllReduceRmsNorm,
 }
 """By the name of their custom op."""
+
+INTERNAL: dict[str, type[Request]] = {"rmsnorm_backward": NormBackward}
+"""Those with a custom op but no public function."""
 
 
 def algorithms_of(*operations: str) -> tuple[str, ...]:

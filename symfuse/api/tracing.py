@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from symfuse.api.op_arguments import CODECS
-from symfuse.api.operations import OPERATIONS
+from symfuse.api.operations import INTERNAL, OPERATIONS
 from symfuse.runtime.calls import Request, is_written
 
 
@@ -61,7 +61,7 @@ class Op:
         }
 
 
-OPS = {kind.__name__: Op(name, kind) for name, kind in OPERATIONS.items()}
+OPS = {kind.__name__: Op(name, kind) for name, kind in (OPERATIONS | INTERNAL).items()}
 """By the name of their request's class."""
 
 

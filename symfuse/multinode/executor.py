@@ -21,6 +21,7 @@ from symfuse.fused.moe.ending import MoeAllReduceRmsNorm
 from symfuse.fused.moe.layer import Moe
 from symfuse.fused.moe.shared import SharedExpert
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
+from symfuse.fused.norm.backward import NormBackward
 from symfuse.fused.norm.reduce_scatter import ReduceScatterRmsNorm
 from symfuse.fused.quant.all_gather import AllGatherQuant
 from symfuse.fused.quant.all_reduce import AllReduceQuant
@@ -59,6 +60,7 @@ _PLANNERS: dict[type[Request], Callable[[Nodes, Planner, Any, Buffers], None]] =
     AllReduceQuant: fused.all_reduce_quant,
     AllReduceRmsNorm: fused.all_reduce_rmsnorm,
     ReduceScatterRmsNorm: fused.reduce_scatter_rmsnorm,
+    NormBackward: fused.rmsnorm_backward,
     AllGatherMatmul: fused.all_gather_matmul,
     MatmulReduceScatter: fused.matmul_reduce_scatter,
     Combine: experts.combine,
@@ -108,7 +110,8 @@ class MultiNodeExecutor(PeerExecutor):
         if type(request) not in _PLANNERS:
             raise UnsupportedDeviceError(_NEEDS_ONE_NODE)
         _check_algorithm(request)
-        pairs = request.sizes() if isinstance(request, AllToAll) and not request.is_equal else None
+        by_pair = isinstance(request, AllToAll) and request.knows_only_its_own_sizes
+        pairs = request.sizes() if isinstance(request, AllToAll) and by_pair else None
         description = describe(plan.operation, plan.terms)
         plan.call(lambda: self.nodes.agree(self.count, description, pairs), meets_peers=True)
         _PLANNERS[type(request)](self.nodes, plan, request, outputs)

@@ -13,6 +13,7 @@ from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.local import multiply
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
+from symfuse.fused.norm.backward import NormBackward
 from symfuse.fused.norm.reduce_scatter import ReduceScatterRmsNorm
 from symfuse.fused.norm.rmsnorm import NormJob
 from symfuse.fused.planes import Planes, resolve_quant
@@ -51,6 +52,19 @@ def all_reduce_rmsnorm(
     plan.call(stages.reduce_everywhere, nodes, x, "sum", total := plan.empty(x.shape, x.dtype))
     job.launch_on(plan, total)
     nodes.record(plan, x.nbytes)
+
+
+def rmsnorm_backward(nodes: Nodes, plan: Planner, request: NormBackward, outputs: Buffers) -> None:
+    dy, sizes = plan.dense(request.dy), dict(enumerate(request.shard_sizes))
+    if request.forward == "gather":
+        terms, dy = dy, plan.empty(request.h.shape, dy.dtype)
+        plan.call(stages.scatter_sum, nodes, terms, sizes, "sum", dy)
+    term = request.plan_locally(plan, dy, outputs)
+    if request.forward == "all_reduce":
+        plan.call(stages.reduce_everywhere, nodes, term, "sum", outputs[0])
+    else:
+        plan.call(stages.gather, nodes, [term], sizes, outputs[:1])
+    nodes.record(plan, outputs[0].nbytes)
 
 
 def all_gather_quant(

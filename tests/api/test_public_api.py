@@ -8,7 +8,8 @@ from pathlib import Path
 
 from symfuse import cli
 
-MODULES = "symfuse", "symfuse.device", "symfuse.integrations.aiter", "symfuse.integrations.inductor"
+MODULES = "symfuse", "symfuse.autograd", "symfuse.device"
+MODULES += "symfuse.integrations.aiter", "symfuse.integrations.inductor"
 
 
 def parameters(function):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import symfuse
-from symfuse.api.operations import OPERATIONS
+from symfuse.api.operations import INTERNAL, OPERATIONS
 from symfuse.comms.barrier import Agreement
 from symfuse.multinode import checkpoints, executor, fold, nccl, network
 from symfuse.runtime.startup.topology import Topology
@@ -107,5 +107,5 @@ def test_only_a_group_of_the_whole_job_keeps_nccl_on_loopback(monkeypatch):
 
 
 def test_every_operation_has_steps_across_nodes():
-    collective = {kind for kind in OPERATIONS.values() if kind.is_collective}
+    collective = {kind for kind in (OPERATIONS | INTERNAL).values() if kind.is_collective}
     assert executor._PLANNERS.keys() - {Agreement} == collective

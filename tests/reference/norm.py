@@ -8,7 +8,7 @@ from tests.reference.arithmetic import divide, sqrt
 
 def rmsnorm(x, weight, residual=None, eps=1e-6, weight_offset=0.0):
     """The norm and the new residual, with every rounding where the specification puts it."""
-    h = (x.float() + (0.0 if residual is None else residual.float())).to(x.dtype)
+    h = x + 0.0 if residual is None else (x.float() + residual.float()).to(residual.dtype)
     hidden = h.shape[-1]
     total = F.pad(h.float() * h.float(), (0, 2 ** (hidden - 1).bit_length() - hidden))
     while total.shape[-1] > 1:

@@ -159,6 +159,10 @@ class MoeAllReduceRmsNorm(NormRequest, WeightedSum):
     weight: Buffer
     algorithm: str | None = None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.y.dtype
+
     def check(self) -> None:
         super().check()
         self.check_norm(self.weight, self.outputs()[-1])

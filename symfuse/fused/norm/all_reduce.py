@@ -7,6 +7,7 @@ a norm that has the whole GPU to itself.
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -103,12 +104,12 @@ class _TwoShot(_ThenNorm):
     _all_reduce: TwoShot
 
     def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
-        if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
+        if not two_shot_norm_pays(plan.comm, job.rows, job.norm):
             return super().cost(plan, job)
         return self._all_reduce.cost(plan, job.sum)
 
     def launch(self, plan: Planner, job: SumAndNorm) -> None:
-        if not two_shot_norm_pays(plan.comm, job.rows, job.norm.planes.rows):
+        if not two_shot_norm_pays(plan.comm, job.rows, job.norm):
             return super().launch(plan, job)
         launch_two_shot_norm(
             plan, job.sum.x, job.norm, self._all_reduce.agree_on_route(plan, job.sum).pull
@@ -127,6 +128,10 @@ class AllReduceRmsNorm(NormRequest):
     x: Buffer
     weight: Buffer
     algorithm: str | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
 
     def check(self) -> None:
         check_rows("x", self.x)

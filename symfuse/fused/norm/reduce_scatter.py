@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -191,7 +192,7 @@ class _Chunks(Routed[_Job]):
         route = self.agree_on_route(plan, job)
         longest, (inward, outward) = job.shards.counts[0], job.row_bytes
         staged = max(0 if route.pull else inward, 0 if route.push else outward)
-        rows, threads = _tile(plan.comm, job.norm.planes.rows, longest, bool(staged))
+        rows, threads = _tile(plan.comm, job.norm, longest, bool(staged))
         grid = divide_rows(plan, longest, rows, staged)
         plan.launch(
             _reduce_scatter_rmsnorm_kernel,
@@ -205,12 +206,13 @@ class _Chunks(Routed[_Job]):
         )
 
 
-def _tile(comm: Communicator, rows: Rows, longest: int, staged: bool) -> tuple[Rows, int]:
+def _tile(comm: Communicator, job: NormJob, longest: int, staged: bool) -> tuple[Rows, int]:
     """A tile and its threads. To keep memory busy, a program needs four rows' loads in flight."""
+    rows = job.planes.rows
     if comm.world_size > 2:
         return rows, 512
     many = longest >= 4 * comm.programs * rows.per_tile
-    if many and not staged and rows.block <= 8192 and rows.itemsize == 2:
+    if many and not staged and rows.block <= 8192 and job.outputs[-1].itemsize == 2:
         return replace(rows, per_tile=2 * rows.per_tile), 512
     return rows, 256
 
@@ -223,6 +225,10 @@ class ReduceScatterRmsNorm(NormRequest):
     weight: Buffer
     gather: bool = False
     algorithm: str | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
 
     @property
     def shard_sizes(self) -> tuple[int, ...]:

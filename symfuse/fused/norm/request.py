@@ -1,6 +1,7 @@
 """The options and the result that the fused norms share."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,13 +47,22 @@ class NormRequest(Request):
     weight_offset: float = 0.0
     keep_normed: bool = False
 
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype:
+        """Of the sum, and of its norm."""
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        is_wide = self.residual is not None and self.residual.dtype == torch.float32
+        return torch.float32 if is_wide else self.dtype
+
     def check_norm(self, weight: Buffer, residual: Output) -> None:
         """`residual` is the last of the outputs."""
         check_tensor("weight", weight, None, dtypes=FLOATS, shape=residual.shape[-1:])
         if self.residual is not None:
-            check_tensor(
-                "residual", self.residual, None, dtypes=[residual.dtype], shape=residual.shape
-            )
+            dtypes = [*dict.fromkeys([self.dtype, torch.float32])]
+            check_tensor("residual", self.residual, None, dtypes=dtypes, shape=residual.shape)
         if not (0 <= self.eps < math.inf and math.isfinite(self.weight_offset)):
             raise ValueError(
                 f"eps must be finite and not negative, and weight_offset finite: "
@@ -61,14 +71,14 @@ class NormRequest(Request):
 
     def planes(self, total: Buffer, leading: Sequence[int]) -> Planes:
         fmt, _ = resolve_quant(self.quant, self.group)
-        return Planes.of(total, leading, fmt, bool(self.keep_normed))
+        return Planes(leading, total.shape[-1], self.dtype, fmt, bool(self.keep_normed))
 
     def norm_outputs(
         self, total: Buffer, leading: Sequence[int], residual_shape: Sequence[int]
     ) -> list[Output]:
         """For rows like those of `total`, which the kernel reads."""
-        reads = total, self.residual
-        residual = Output("residual_out", self.residual_out, residual_shape, total.dtype, reads)
+        reads, dtype = (total, self.residual), self.residual_dtype
+        residual = Output("residual_out", self.residual_out, residual_shape, dtype, reads)
         return [*self.planes(total, leading).outputs(self.out, reads), residual]
 
     def terms(self) -> dict[str, object]:

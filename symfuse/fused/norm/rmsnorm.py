@@ -75,21 +75,26 @@ def add_residual(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Store the new residual, and return it in fp32."""
-    hidden = narrow(widen(total) + widen(inputs[1]), total.dtype, ARCH)
+    hidden = narrow(widen(total) + widen(inputs[1]), norm.residual_out.dtype.element_ty, ARCH)
     store_rows(norm.residual_out + chunk_row * norm.rows.width, tile, hidden, norm.rows)
     return widen(hidden)
 
 
 @triton.jit
 def normalize(
-    h: tl.tensor, squares: tl.tensor, inputs: tl.tuple, norm: Norm, ARCH: tl.constexpr
+    h: tl.tensor,
+    squares: tl.tensor,
+    inputs: tl.tuple,
+    norm: Norm,
+    DTYPE: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
     """`squares` is each row's sum of them."""
     rms, weight = tl.sqrt_rn(tl.div_rn(squares, norm.rows.width) + norm.eps), inputs[0]
     if norm.rows.block > _EARLY_WEIGHT:
         weight = _load_weight(norm)  # No registers to hold it earlier. The first load is dropped.
     y = h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset)
-    return narrow(y, norm.residual_out.dtype.element_ty, ARCH)
+    return narrow(y, DTYPE, ARCH)
 
 
 @triton.jit
@@ -107,9 +112,12 @@ def to_planes(
 
 
 @triton.jit
-def norm_quantize(h: tl.tensor, inputs: tl.tuple, norm: Norm, ARCH: tl.constexpr) -> tl.tuple:
+def norm_quantize(
+    h: tl.tensor, inputs: tl.tuple, norm: Norm, DTYPE: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tuple:
     """The result's planes, from whole rows of the new residual."""
-    return to_planes(normalize(h, sum_pairwise(h * h), inputs, norm, ARCH), inputs, norm, ARCH)
+    y = normalize(h, sum_pairwise(h * h), inputs, norm, DTYPE, ARCH)
+    return to_planes(y, inputs, norm, ARCH)
 
 
 @triton.jit
@@ -123,7 +131,7 @@ def add_norm_quantize(
 ) -> tl.tuple:
     """Store the new residual, and return the result's planes. It rounds as unfused code does."""
     h = add_residual(total, inputs, norm, chunk_row, tile, ARCH)
-    return norm_quantize(h, inputs, norm, ARCH)
+    return norm_quantize(h, inputs, norm, total.dtype, ARCH)
 
 
 @triton.jit

@@ -110,12 +110,15 @@ def norm_part(
     """`add_norm_quantize` for one part of a row. After a fault it stores nothing."""
     PARTS: tl.constexpr = norm.rows.parts
     arch, live = link.frame.arch, Tile(tile.first, tile.count * healthy(link), tile.size)
+    if norm.residual_out.dtype.element_ty != total.dtype and norm.rows.block > 2048:
+        # No registers to hold an fp32 residual earlier. The first loads are dropped.
+        inputs = load_norm_inputs(norm, row_of(norm.rows), tile)
     h = add_residual(total[None, :], inputs, norm, row_of(norm.rows), live, arch)
     squares = sum_pairwise(h * h)
     if PARTS > 1:
         link, terms = share_with_siblings(link, tl.sum(squares), PARTS, 0)
         squares = sum_pairwise(terms[None, :])
-    y = normalize(h, squares, inputs, norm, arch)
+    y = normalize(h, squares, inputs, norm, total.dtype, arch)
     if PARTS > 1 and _has_row_scale(norm.format):
         link, peaks = share_with_siblings(link, tl.max(magnitudes(widen(y))), PARTS, 1)
         blocks = to_planes(y, inputs, norm, arch, tl.max(peaks))

@@ -21,7 +21,7 @@ from symfuse.comms.routes import (
 from symfuse.comms.schedule import Parts, Schedule
 from symfuse.comms.shards import shard_sizes
 from symfuse.fused.norm.rmsnorm import Norm, NormJob, add_residual, load_norm_inputs, norm_quantize
-from symfuse.fused.rows import Rows, divide_rows
+from symfuse.fused.rows import divide_rows
 from symfuse.fused.tiles import Tile, load_rows, store_planes
 from symfuse.runtime.calls import Buffer, Communicator, Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
@@ -60,7 +60,7 @@ def _two_shot_norm_kernel(
         )
         link = barrier(link)  # It also tells that the peers have read this chunk of x.
         if healthy(link):
-            _norm_staged(link, norm, planes, chunk)
+            _norm_staged(link, norm, planes, chunk, x.dtype.element_ty)
     finish(link)
 
 
@@ -73,22 +73,27 @@ def _send_buffers(link: Link, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _norm_staged(link: Link, norm: Norm, planes: tl.tuple, chunk: Chunk) -> None:
+def _norm_staged(
+    link: Link, norm: Norm, planes: tl.tuple, chunk: Chunk, DTYPE: tl.constexpr
+) -> None:
     """Normalise every rank's sums, a tile at a time, while the next tile is on its way."""
-    total, inputs = _load_staged(link, norm, chunk, tl.full((), 0, tl.int32))
+    total, inputs = _load_staged(link, norm, chunk, tl.full((), 0, tl.int32), DTYPE)
     tiles = len(link.frame.heaps) * tl.cdiv(chunk.size.to(tl.int32), norm.rows.per_tile)
     for index in tl.range(0, tiles, disable_licm=True):
         _, row, tile = _locate(link, norm, chunk, index)
         h = add_residual(total, inputs, norm, row, tile, link.frame.arch)
-        following = _load_staged(link, norm, chunk, index + 1)  # Into the registers just freed.
-        store_planes(planes, row, tile, norm_quantize(h, inputs, norm, link.frame.arch))
+        # Into the registers just freed.
+        following = _load_staged(link, norm, chunk, index + 1, DTYPE)
+        store_planes(planes, row, tile, norm_quantize(h, inputs, norm, DTYPE, link.frame.arch))
         total, inputs = following
 
 
 @triton.jit
-def _load_staged(link: Link, norm: Norm, chunk: Chunk, index: tl.tensor) -> tl.tuple:
+def _load_staged(
+    link: Link, norm: Norm, chunk: Chunk, index: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tuple:
     owner, row, tile = _locate(link, norm, chunk, index)
-    total = load_rows(recv_buffer(link, owner, norm.residual_out.dtype.element_ty), tile, norm.rows)
+    total = load_rows(recv_buffer(link, owner, DTYPE), tile, norm.rows)
     return total, load_norm_inputs(norm, row, tile)
 
 
@@ -103,10 +108,11 @@ def _locate(link: Link, norm: Norm, chunk: Chunk, index: tl.tensor) -> tl.tuple:
     return owner, offset_of(chunk, owner), Tile(first, count_of(chunk, owner), chunk.size)
 
 
-def two_shot_norm_pays(comm: Communicator, count: int, rows: Rows) -> bool:
+def two_shot_norm_pays(comm: Communicator, count: int, job: NormJob) -> bool:
     """Where it does not, a norm of its own does better: that has more programs and registers."""
+    rows = job.planes.rows
     busy = 2 * ceil_div(count, comm.world_size * rows.per_tile) > comm.programs
-    tile_bytes = rows.per_tile * rows.block * rows.itemsize
+    tile_bytes = rows.per_tile * rows.block * job.outputs[-1].itemsize  # Of the residual.
     return busy and tile_bytes <= min(comm.slot_bytes, _MOST_TILE_BYTES)
 
 

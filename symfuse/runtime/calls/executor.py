@@ -173,7 +173,8 @@ class Executor:
             ours = itertools.takewhile(lambda f: f.f_code.co_filename.startswith(_PACKAGE), frames)
             warnings.warn(
                 f"an input of symfuse's {name} requires grad, but its result has no gradient. If "
-                "that is meant, detach the input or use torch.no_grad()",
+                "that is meant, detach the input or use torch.no_grad(). symfuse.autograd has "
+                "collectives and norms with gradients",
                 stacklevel=1 + len([*ours]),
             )
 
