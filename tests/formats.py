@@ -27,6 +27,8 @@ FORMATS = [
     Format("mxfp8", layout="swizzled"),
     Format("mxfp4", layout="swizzled"),
     Format("nvfp4", scale=37.3, layout="swizzled"),
+    Format("nvfp4", layout="swizzled_8x4"),
+    Format("fp8_per_group", layout="column_major", ue8m0=True, group=32),
 ]
 
 

@@ -52,7 +52,7 @@ def collectives(ctx):
 
 def fusions(ctx):
     weight, scale = place(ctx, random((HIDDEN,))), place(ctx, torch.tensor([0.25]))
-    grouped = Quant("fp8_per_group", layout="column_major")
+    grouped = Quant("fp8_per_group", layout="column_major", group=32)
 
     def run(x):
         residual, static = x.clone(), Quant("fp8_static", scale)

@@ -314,3 +314,12 @@ def test_an_fp32_residual_stays_in_fp32(ctx, norm, algorithm, shape, fmt):
     options = {"residual": random(shape, torch.float32, 99), "algorithm": algorithm}
     result = check_norm(ctx, norm, per_rank(ctx, shape), fmt=fmt, in_place=True, **options)
     assert result.residual.dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("group", [16, 64, 256])
+@pytest.mark.parametrize(("norm", "algorithm"), [("gather", "packets"), ("gather", "streamed")])
+def test_fp8_groups_of_other_sizes(ctx, norm, algorithm, group):
+    fmt = Format("fp8_per_group", ue8m0=group == 256, group=group)
+    check_norm(ctx, norm, per_rank(ctx, (3, 1100)), fmt=fmt, algorithm=algorithm)

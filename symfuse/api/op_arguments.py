@@ -64,6 +64,8 @@ class _Quant(Codec):
             words.append("ue8m0")
         if value.dtype is not None:
             words.append("e4m3fnuz" if value.dtype == torch.float8_e4m3fnuz else "e4m3fn")
+        if value.group is not None:
+            words.append(str(value.group))
         if isinstance(value.scale, Tensor):
             return [" ".join(words), value.scale.detach(), None]
         return [" ".join(words), None, value.scale]
@@ -76,7 +78,8 @@ class _Quant(Codec):
         name, *words = text.split()
         options: dict[str, Any] = {}
         for word in words:
-            options |= self._FLAGS.get(word, {"layout": word})
+            plain = {"group": int(word)} if word.isdigit() else {"layout": word}
+            options |= self._FLAGS.get(word, plain)
         return Quant(name, scale, **options)
 
 

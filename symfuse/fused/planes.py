@@ -7,7 +7,14 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from symfuse.fused.quant.formats import Format, QuantLike, as_quant, format_of, static_scale
+from symfuse.fused.quant.formats import (
+    SWIZZLES,
+    Format,
+    QuantLike,
+    as_quant,
+    format_of,
+    static_scale,
+)
 from symfuse.fused.rows import Matrix, Rows, planes_of, rows_of
 from symfuse.runtime.calls import (
     WRITTEN,
@@ -50,8 +57,8 @@ def scales_geometry(
 ) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The shape of the scales of rows with these leading dimensions, and any special strides."""
     count = math.prod(leading)
-    if fmt.layout == "swizzled":
-        return (round_up(count, 128), round_up(scales.width, 4)), None
+    if fmt.layout in SWIZZLES:
+        return (round_up(count, SWIZZLES[fmt.layout]), round_up(scales.width, 4)), None
     if fmt.layout == "row_major":
         return (*leading, scales.width), None
     row_strides = (math.prod(leading[i + 1 :]) for i in range(len(leading)))

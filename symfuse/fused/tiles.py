@@ -72,6 +72,9 @@ def _places(matrix: Matrix, row: tl.tensor, column: tl.tensor) -> tl.tensor:
         # Tiles of 128 rows by 4 columns, each stored as [row % 32][row // 32][column].
         tile = (row >> 7) * ((matrix.rows.width + 3) // 4) + (column >> 2)
         places = tile * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3)
+    elif matrix.rows.layout == "swizzled_8x4":  # Each tile is row-major.
+        tile = (row >> 3) * ((matrix.rows.width + 3) // 4) + (column >> 2)
+        places = tile * 32 + (row & 7) * 4 + (column & 3)
     elif matrix.rows.layout == "column_major":
         places = row + column * matrix.column_stride
     else:

@@ -19,7 +19,7 @@ from symfuse.fused.norm.rmsnorm import NormJob
 from symfuse.fused.planes import Planes, resolve_quant
 from symfuse.fused.quant.all_gather import AllGatherQuant
 from symfuse.fused.quant.all_reduce import AllReduceQuant
-from symfuse.fused.quant.formats import Format, Quant, as_quant
+from symfuse.fused.quant.formats import SWIZZLES, Format, Quant, as_quant
 from symfuse.fused.quant.local import Dequantize, Quantize, quantize_rows
 from symfuse.multinode import stages
 from symfuse.multinode.fold import fold
@@ -107,11 +107,12 @@ def _lay_out(scales: Tensor, out: Tensor, fmt: Format) -> None:
     if fmt.layout == "column_major":
         out.copy_(scales.view(out.shape))
         return
-    # Tiles of 128 x 4 scales follow each other, each as 32 lines of 4 x 4.
-    rows, columns = out.shape
+    # Tiles follow each other. One of 128 x 4 scales lies as 32 lines of 4 x 4.
+    (rows, columns), height = out.shape, SWIZZLES[fmt.layout]
     padded = torch.zeros(out.shape, dtype=torch.uint8, device=out.device)
     padded[: len(scales), : scales.shape[1]] = scales.view(torch.uint8)
-    tiles = padded.view(rows // 128, 4, 32, columns // 4, 4).transpose(1, 3)
+    lines = min(height, 32)
+    tiles = padded.view(rows // height, height // lines, lines, columns // 4, 4).transpose(1, 3)
     out.view(torch.uint8).view(tiles.shape).copy_(tiles)
 
 

@@ -177,6 +177,8 @@ def test_a_round_trip_stays_within_a_step(device, fmt, seed):
         ({"name": "fp8_static", "scale": torch.ones(2)}, "scale"),
         ({"name": "fp8_per_token", "scale": 1.0}, "scale"),
         ({"name": "fp8_per_token", "layout": "swizzled"}, "layout"),
+        ({"name": "fp8_per_group", "group": 48}, "power of two"),
+        ({"name": "mxfp8", "group": 32}, "option of fp8_per_group"),
         ({"name": "mxfp8", "layout": "diagonal"}, "layout"),
         ({"name": "int8_per_token", "ue8m0": True}, "ue8m0"),
         ({"name": "fp8_per_token", "dtype": torch.float8_e5m2}, "dtype"),

@@ -23,11 +23,16 @@ class Format(NamedTuple):
     layout: str = "row_major"
     ue8m0: bool = False
     dtype: torch.dtype | None = None
+    group: int | None = None
 
     def __str__(self):
         options = [self.name, self.scale, self.layout != "row_major" and self.layout]
         options += [self.ue8m0 and "ue8m0", self.dtype and str(self.dtype).split("_")[-1]]
-        return "-".join(str(option) for option in options if option)
+        return "-".join(str(option) for option in [*options, self.group] if option)
+
+    def width(self, columns):
+        """Of a group."""
+        return self.group or GROUP_WIDTHS.get(self.name, columns)
 
     @property
     def is_fp4(self):
@@ -42,7 +47,7 @@ def quantize(x, quant):
     """Values and scales of a finite `x`, with the shapes and strides that consumers read."""
     x = x.float()
     columns = x.shape[-1]
-    width = GROUP_WIDTHS.get(quant.name, columns)
+    width = quant.width(columns)
     amax = F.pad(x.abs(), (0, -columns % width)).unflatten(-1, (-1, width)).amax(-1)
     scales = _scales(amax, quant)
     step = _steps(scales, quant, columns)
@@ -66,9 +71,9 @@ def dequantize(values, scales, quant):
 
 def steps(scales, quant, shape):
     """What one unit of each value is worth, in a tensor of the unquantised `shape`."""
-    groups = math.ceil(shape[-1] / GROUP_WIDTHS.get(quant.name, shape[-1]))
-    if quant.layout == "swizzled":
-        where = _swizzled_offsets(math.prod(shape[:-1]), groups)
+    groups = math.ceil(shape[-1] / quant.width(shape[-1]))
+    if quant.layout.startswith("swizzled"):
+        where = _swizzled_offsets(math.prod(shape[:-1]), groups, quant.layout)
         codes = scales.view(torch.uint8).flatten()[where]
         scales = codes.view(scales.dtype).view(*shape[:-1], groups)
     elif quant.ue8m0:
@@ -96,7 +101,7 @@ def _scales(amax, quant):
 
 def _steps(scales, quant, columns):
     step = divide(scales.float(), quant.global_scale) if quant.name == "nvfp4" else scales.float()
-    return step.repeat_interleave(GROUP_WIDTHS.get(quant.name, columns), -1)[..., :columns]
+    return step.repeat_interleave(quant.width(columns), -1)[..., :columns]
 
 
 def _nearest(x, magnitudes):
@@ -120,12 +125,11 @@ def _round_up_to_e8m0(x):
 
 def _lay_out(scales, quant):
     rows = math.prod(scales.shape[:-1])
-    if quant.layout == "swizzled":
-        groups = scales.shape[-1]
-        tiles = torch.zeros(_round_up(rows, 128), _round_up(groups, 4), dtype=torch.uint8)
-        tiles.view(-1)[_swizzled_offsets(rows, groups)] = scales.view(torch.uint8).view(
-            rows, groups
-        )
+    if quant.layout.startswith("swizzled"):
+        groups, height = scales.shape[-1], 128 if quant.layout == "swizzled" else 8
+        tiles = torch.zeros(_round_up(rows, height), _round_up(groups, 4), dtype=torch.uint8)
+        where = _swizzled_offsets(rows, groups, quant.layout)
+        tiles.view(-1)[where] = scales.view(torch.uint8).view(rows, groups)
         return tiles.view(scales.dtype)
     if quant.ue8m0:
         codes = F.pad(scales.view(torch.uint8).long(), (0, -scales.shape[-1] % 4))
@@ -136,9 +140,11 @@ def _lay_out(scales, quant):
     return scales
 
 
-def _swizzled_offsets(rows, groups):
+def _swizzled_offsets(rows, groups, layout):
     """cuBLAS: 128x4 tiles in row-major order, each holding rows r, r+32, r+64, r+96 together."""
     row, group = torch.arange(rows)[:, None], torch.arange(groups)
+    if layout == "swizzled_8x4":  # TensorRT-LLM: [row tile, group tile, 8, 4].
+        return (row // 8 * math.ceil(groups / 4) + group // 4) * 32 + row % 8 * 4 + group % 4
     tile = row // 128 * math.ceil(groups / 4) + group // 4
     return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4
 

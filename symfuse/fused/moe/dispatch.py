@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from symfuse.fused.gemm import BLOCK
 from symfuse.fused.moe.dispatch_kernel import (
     Batch,
     Layout,
@@ -149,6 +150,8 @@ class Dispatch(Request):
             raise ValueError(
                 f"tokens travel as fp8_per_token or fp8_per_group, not as {quant.name}"
             )
+        if quant.group not in (None, BLOCK):
+            raise ValueError(f"tokens travel in groups of {BLOCK}, not of {quant.group}")
         if self.layout != "packed" and (quant.ue8m0 or quant.layout != "row_major"):
             raise ValueError(
                 "dispatched tokens have row-major fp32 scales: leave out the quant's layout and "

@@ -90,18 +90,27 @@ class _Entry(NamedTuple):
     """Whether its element is the device's own e4m3, or the one that `Quant.dtype` names."""
     takes_scale: bool = False
     takes_ue8m0: bool = False
+    groups: tuple[int, ...] = ()
+    """The sizes that `Quant.group` may have."""
 
+
+SWIZZLES = {"swizzled": 128, "swizzled_8x4": 8}
+"""Layouts of tiles of four columns, with a tile's rows."""
 
 _FORMATS = {
     "fp8_per_token": _Entry(Format(E4M3FN, "fp32"), own_e4m3=True),
     "fp8_per_group": _Entry(
-        Format(E4M3FN, "fp32", 128), ("column_major",), own_e4m3=True, takes_ue8m0=True
+        Format(E4M3FN, "fp32", 128),
+        ("column_major",),
+        own_e4m3=True,
+        takes_ue8m0=True,
+        groups=(16, 32, 64, 128, 256),
     ),
     "fp8_static": _Entry(Format(E4M3FN, "static"), own_e4m3=True, takes_scale=True),
     "int8_per_token": _Entry(Format(INT8, "fp32")),
-    "mxfp8": _Entry(Format(E4M3FN, "e8m0", 32), ("swizzled",)),
-    "mxfp4": _Entry(Format(E2M1, "e8m0", 32), ("swizzled",)),
-    "nvfp4": _Entry(Format(E2M1, "e4m3", 16), ("swizzled",), takes_scale=True),
+    "mxfp8": _Entry(Format(E4M3FN, "e8m0", 32), (*SWIZZLES,)),
+    "mxfp4": _Entry(Format(E2M1, "e8m0", 32), (*SWIZZLES,)),
+    "nvfp4": _Entry(Format(E2M1, "e4m3", 16), (*SWIZZLES,), takes_scale=True),
 }
 _STATIC = tuple(name for name, entry in _FORMATS.items() if entry.format.is_static)
 
@@ -113,9 +122,11 @@ class Quant(Composite):
     Args:
         scale: fp8_static's dequantisation scale, or nvfp4's global scale (default 1). A float, or
             a one-element fp32 tensor that is read on the device.
-        layout: of the scales. "column_major" for fp8_per_group; "swizzled" for MX and nvfp4.
+        layout: of the scales. "column_major" for fp8_per_group; "swizzled" (128 x 4) or
+            "swizzled_8x4" for MX and nvfp4.
         ue8m0: fp8_per_group's scales are rounded up to powers of two, and packed four to an int32.
         dtype: the e4m3 of an fp8_* format, if not the device's own.
+        group: the values that share one of fp8_per_group's scales, if not 128.
     """
 
     name: str
@@ -124,6 +135,7 @@ class Quant(Composite):
     layout: str = "row_major"
     ue8m0: bool = False
     dtype: torch.dtype | None = None
+    group: int | None = None
 
     def __post_init__(self) -> None:
         if self.name not in _FORMATS:
@@ -140,6 +152,11 @@ class Quant(Composite):
             raise ValueError(
                 f"dtype names an fp8_* format's e4m3 ({' or '.join(map(str, _E4M3))}), "
                 f"got {self.dtype} for {self.name}"
+            )
+        if self.group is not None and not (type(self.group) is int and self.group in entry.groups):
+            raise ValueError(
+                f"group is an option of fp8_per_group, and a power of two from 16 to 256: "
+                f"got {self.group!r} for {self.name}"
             )
         self._check_scale()
 
@@ -181,12 +198,15 @@ def static_scale(quant: QuantLike) -> float | torch.Tensor | None:
 
 
 def format_of(quant: Quant, arch: Arch) -> Format:
-    return _resolve(quant.name, quant.layout, quant.ue8m0, quant.dtype, arch)
+    return _resolve(quant.name, quant.layout, quant.ue8m0, quant.dtype, quant.group, arch)
 
 
 @cache
-def _resolve(name: str, layout: str, ue8m0: bool, dtype: torch.dtype | None, arch: Arch) -> Format:
-    fmt = replace(_FORMATS[name].format, layout=layout)
+def _resolve(
+    name: str, layout: str, ue8m0: bool, dtype: torch.dtype | None, group: int | None, arch: Arch
+) -> Format:
+    usual = _FORMATS[name].format
+    fmt = replace(usual, layout=layout, group=group or usual.group)
     if _FORMATS[name].own_e4m3:
         if (dtype := dtype or arch.fp8) is None:
             raise UnsupportedDeviceError(
