@@ -56,7 +56,7 @@ class Built:
 
 
 @contextmanager
-def offline_context(arch_name, world_size, slot_bytes=256 << 10):
+def offline_context(arch_name, world_size, slot_bytes=256 << 10, links=None):
     """Rank 0 of a world on that architecture, and the list of kernels that its calls build."""
     arch, built, heap = arch_named(arch_name), [], HostRegion(256 << 20)
     comm = Communicator(
@@ -67,6 +67,7 @@ def offline_context(arch_name, world_size, slot_bytes=256 << 10):
         ranks_per_gpu=1,
         hardware=arch_name,
         choices={},
+        links=links,
         rank=0,
         device=torch.device("cpu"),
         timeout_ns=1,

@@ -9,6 +9,7 @@ import torch
 import symfuse
 from symfuse.runtime.arch import arch_named
 from symfuse.runtime.launch import kernels
+from symfuse.runtime.startup.links import Links
 from tests.offline import EVERY_GPU, offline_context
 
 HIDDEN, INNER = 8192, 3584
@@ -85,17 +86,18 @@ def test_fp8_must_be_the_architectures_own():
 
 
 @pytest.mark.parametrize(
-    ("arch", "world", "rows", "chosen"),
+    ("arch", "links", "world", "rows", "chosen"),
     [
-        ("sm_90", 8, 4096, ["overlapped", "sequential"]),
-        ("sm_90", 8, 4088, ["sequential", "sequential"]),
-        ("sm_90", 4, 8192, ["sequential", "sequential"]),
-        ("sm_89", 4, 4096, ["overlapped", "overlapped"]),
-        ("sm_89", 2, 4096, ["sequential", "sequential"]),
+        ("sm_90", None, 8, 4096, ["overlapped", "sequential"]),
+        ("sm_90", None, 8, 4088, ["sequential", "sequential"]),
+        ("sm_90", None, 4, 8192, ["sequential", "sequential"]),
+        ("sm_90", Links("PCIe", 63), 4, 8192, ["overlapped", "overlapped"]),
+        ("sm_89", None, 4, 4096, ["overlapped", "overlapped"]),
+        ("sm_89", None, 2, 4096, ["sequential", "sequential"]),
     ],
 )
-def test_separate_gpus_overlap_where_the_links_take_long_enough(arch, world, rows, chosen):
-    with offline_context(arch, world) as (ctx, _):
+def test_separate_gpus_overlap_where_the_links_take_long_enough(arch, links, world, rows, chosen):
+    with offline_context(arch, world, links=links) as (ctx, _):
         x, weight = torch.empty(rows, 8), torch.empty(8, 8)
         with mock.patch.object(kernels, "build"):
             symfuse.all_gather_matmul(x[: rows // world], weight, ctx)

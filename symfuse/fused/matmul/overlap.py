@@ -26,7 +26,7 @@ def overlap_cost(comm: Communicator, shards: Parts, *, gather: bool) -> Cost:
     # Ranks that share a GPU have no link to hide, and a kernel that waits gets only its share.
     separate = comm.ranks_per_gpu == 1
     even = max(shards.counts) * world <= 1.1 * rows
-    if comm.arch.link_gbps < _PCIE_GBPS:
+    if comm.link_gbps < _PCIE_GBPS:
         pays = world >= _PCIE_RANKS
     else:
         pays = gather and world >= _NVLINK_GATHER_RANKS
