@@ -15,7 +15,7 @@ from tests.runtime.fences.rules import FRESH_SIGNAL, breaches, unused
 OLD_TRITON = triton.__version__.startswith("3.6.")
 
 # These have every fence between them, so they are all that a mutant is tried on.
-CORE = [name for name in KERNELS if name.endswith("probe")] + ["dispatch"]
+CORE = [name for name in KERNELS if name.endswith("probe")] + ["packed dispatch"]
 QUICK_KERNELS = {("sm_90", "direct all_reduce"), ("gfx942", "all_gather_matmul")}
 QUICK_MUTANTS = {"barrier-acquire_to_relaxed-1", "barrier-no_debug_barrier-1"}
 

@@ -108,14 +108,17 @@ def _library(call):
     def build(arch):
         with offline_context(arch, 2) as (ctx, built):
             call(ctx)
-        return built[-1].assembly
+        return [kernel.assembly for kernel in built if "lifecycle.py" in kernel.assembly][-1]
 
     return build
 
 
-def _dispatch(ctx):
-    x, ids, weights = torch.empty(2, 256), torch.empty(2, 2, dtype=torch.int64), torch.empty(2, 2)
-    symfuse.dispatch(x, ids, weights, ctx, num_experts=4, max_tokens=2)
+def _dispatch(layout):
+    def call(ctx):
+        x, ids = torch.empty(2, 256), torch.empty(2, 2, dtype=torch.int64)
+        symfuse.dispatch(x, ids, ids.float(), ctx, num_experts=4, max_tokens=2, layout=layout)
+
+    return call
 
 
 def _all_reduce(algorithm):
@@ -153,7 +156,8 @@ KERNELS = {
     "siblings probe": Kernel(_probe(_siblings_probe), "words, call"),
     "packets probe": Kernel(_probe(_packets_probe), "packets, barrier, call"),
     "pooling probe": Kernel(_probe(_channel_probe, pools_channels=True), "barrier, channel"),
-    "dispatch": Kernel(_library(_dispatch), f"dispatch, barrier, {_ALWAYS}"),
+    "packed dispatch": Kernel(_library(_dispatch("packed")), f"packing, dispatch, {_ALWAYS}"),
+    "padded dispatch": Kernel(_library(_dispatch("padded")), f"dispatch, barrier, {_ALWAYS}"),
     "direct all_reduce": Kernel(_library(_all_reduce("direct")), f"barrier, {_ALWAYS}"),
     "streamed all_reduce": Kernel(_library(_all_reduce("streamed")), f"barrier, {_ALWAYS}"),
     "packets all_reduce": Kernel(_library(_all_reduce("packets")), f"packets, {_ALWAYS}"),

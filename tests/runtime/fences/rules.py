@@ -235,6 +235,9 @@ RULES = {
     "dispatch: all threads' routes are written before they are read": Order(
         access_in("_read_label"), [block_barrier], access_in("_place")
     ),
+    "packing: all threads' ends of the experts' rows are written before they are read": Order(
+        access_in("_store_ends"), [block_barrier], access_in("_read_label")
+    ),
 }
 
 
