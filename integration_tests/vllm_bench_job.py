@@ -3,6 +3,7 @@
 PyTorch stands in for its CUDA kernels, for DeepGEMM, and for gpt-oss's kernels.
 """
 
+import functools
 import importlib
 import sys
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe import utils
@@ -88,7 +90,19 @@ def gpt_oss_experts(out, x, w1, w2, ids, weights, _, *, quant_config, **__):
         out[token] += weights[token, choice] * y
 
 
+def index_scalars_as_triton_3_6():
+    """vLLM 0.34 takes `scale[None, :]` of a scalar, which Triton 3.9 refuses."""
+    index = tl.tensor.__getitem__
+
+    @functools.wraps(index)
+    def lenient(self, slices, **keywords):
+        return index(self, slices, **keywords) if self.shape else self
+
+    tl.tensor.__getitem__ = lenient
+
+
 def stand_in():
+    index_scalars_as_triton_3_6()
     sys.modules["deep_gemm"] = deep_gemm_library()
     deep_gemm.has_deep_gemm = peers.is_deep_gemm_supported = lambda: True
     deep_gemm_moe.silu_mul_per_token_group_quant_fp8_colmajor = activate_and_quantise
