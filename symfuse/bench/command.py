@@ -76,7 +76,7 @@ def tune(args: argparse.Namespace) -> int:
     if args.dtype == ALL:
         refuse("one table serves all types: give -d one of them")
     defaults = {"operations": list(TUNABLE), "factor": 2}
-    return _start(_options(args, **defaults, tuning=True, peers=[]), args)
+    return _start(_options(args, **defaults, tuning=True, peers=["nccl"]), args)
 
 
 def _layers(args: argparse.Namespace) -> dict[str, Any]:
