@@ -14,7 +14,7 @@ from symfuse.api.operations import algorithms_of
 from symfuse.bench import table
 from symfuse.bench.contender import Contender, Ours
 from symfuse.bench.harness import Harness
-from symfuse.bench.options import OPERATIONS, Options
+from symfuse.bench.options import MOE_NORM, NORM_GRADS, OPERATIONS, Options
 from symfuse.bench.peers.distributed import Distributed
 from symfuse.bench.plan import plan
 from symfuse.bench.report import Report
@@ -38,11 +38,13 @@ def symfuse_command(pytestconfig):
 
 
 def test_bench_runs_every_operation(symfuse_command, tmp_path):
-    line = f"bench {' '.join(OPERATIONS)} --ranks 2 --rows 2 --hidden 256 -w 0 --peers gloo --json"
+    """But for the variants of others, which the slow test below runs."""
+    operations = [name for name in OPERATIONS if name not in (MOE_NORM, *NORM_GRADS)]
+    line = f"bench {' '.join(operations)} --ranks 2 --rows 2 --hidden 256 -w 0 --peers gloo --json"
     done = symfuse_command(line, tmp_path / "run.json")
     report = Report.load(tmp_path / "run.json")
     assert (report.complete, report.world_size) == (True, 2)
-    assert [point.operation for point in report.points] == list(OPERATIONS)
+    assert [point.operation for point in report.points] == operations
     for point in report.points:
         assert {*point.results, *point.skipped} == {"symfuse/heap", "symfuse/ordinary", "gloo"}
         assert set(point.skipped) <= {"gloo"}
@@ -61,8 +63,15 @@ def test_bench_runs_every_operation(symfuse_command, tmp_path):
         ("all-reduce all-reduce-norm fused-norm --behind-gemm --hidden 256 --ranks 2", 3),
         ("all-reduce --rows 2 --sms 1,2 --ranks 2", 2),
         ("moe-layer --quick --rows 2 --peers pytorch", 3),
+        ("fused-norm-grad all-reduce-norm-grad --rows 3 --hidden 64 --ranks 2", 2),
+        ("ddp-step fsdp-step sequence-parallel-step --rows 4 --hidden 32 -w 0 --ranks 2", 3),
+        ("moe-all-reduce-norm --algorithm all --rows 3 --hidden 64 -w 0 --ranks 2", 1),
+        ("dispatch-combine --layout all --rows 3 --hidden 64 -w 0 --ranks 2", 2),
     ],
-    ids=["quick", "nccl-tests", "behind a GEMM", "few SMs", "layers"],
+    ids=[
+        *("quick", "nccl-tests", "behind a GEMM", "few SMs", "layers"),
+        *("gradients", "training", "moe ending", "layouts"),
+    ],
 )
 def test_a_run_has_a_table_for_each_variant(symfuse_command, tmp_path, line, tables):
     done = symfuse_command(f"bench {line} --json", tmp_path / "run.json")
@@ -70,6 +79,7 @@ def test_a_run_has_a_table_for_each_variant(symfuse_command, tmp_path, line, tab
     assert len(report.by_table()) == tables and "Traceback" not in done.stderr
     for point in report.points:
         assert {result.wrong for result in point.results.values()} == {0}
+        assert any(name.startswith("symfuse/") for name in point.results)
     assert table.render(report) in done.stdout
 
 
@@ -135,7 +145,7 @@ def test_only_the_time_added_to_the_gemm_counts(ctx):
     options = Options(operations=["all-reduce"], rows=[3], hidden=64, behind_gemm=True, replays=0)
     with team_of(ctx) as team:
         harness, [case] = Harness(options, team), plan(options, team)
-        times = iter([([9.0, 8.0, 1.0], []), ([2.0, 3.0, 4.0], [])])
+        times = iter([([9.0, 8.0, 1.0], [], []), ([2.0, 3.0, 4.0], [], [])])
         harness._times = lambda calls, count: next(times)
         result = harness.measure(Scripted(ctx, right=lambda out: out), case, harness.point(case))
     # Nothing but the GEMM writes x, so a right result shows that it ran first.
@@ -154,6 +164,18 @@ def test_nccl_tests_ways_to_time(ctx, blocking, barriers):
         clocks = [Clock(team, Options(operations=[], over_ranks=whose)) for whose in range(4)]
         times = [[4, 1], [2, 3]][ctx.rank]
         assert [clock.over_ranks(times) for clock in clocks] == [[4, 1], [3, 2], [2, 1], [4, 3]]
+
+
+@pytest.mark.ranks(1)
+def test_the_hosts_time_leaves_out_the_wait_for_the_device(ctx):
+    options = Options(operations=["all-reduce"], rows=[1], hidden=64, calls=2, warmup=0, replays=0)
+    with team_of(ctx) as team:
+        harness, [case] = Harness(options, team), plan(options, team)
+        with mock.patch("symfuse.bench.timing.time") as time:
+            time.perf_counter.side_effect = [0, 2, 10] * 3  # start, all issued, device done
+            contender = Scripted(ctx, right=lambda out: out)
+            result = harness.measure(contender, case, harness.point(case))
+    assert (result.host_us, result.eager_us) == (1e6, 5e6)
 
 
 @pytest.mark.ranks(3)

@@ -21,6 +21,7 @@ from symfuse.bench.options import (
     ENGINE,
     EVERY_ROOT,
     FLAWS,
+    LAYOUTS,
     MOE_LAYER,
     OPERATIONS,
     OVER_RANKS,
@@ -29,6 +30,7 @@ from symfuse.bench.options import (
     ROUTINGS,
     SOAK,
     TABLES,
+    TRAINING_STEPS,
     TUNABLE,
 )
 from symfuse.runtime.sizes import parse_size
@@ -39,7 +41,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
-NAMES = ", ".join([*OPERATIONS, MOE_LAYER, DECODE_STEP, ENGINE, SOAK])
+_OTHERS = (MOE_LAYER, DECODE_STEP, *TRAINING_STEPS, ENGINE, SOAK)
+NAMES = ", ".join([*OPERATIONS, *_OTHERS])
 _PEERS = (*PEERS, OWN, LIMIT)
 
 
@@ -75,6 +78,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"for {MOE_LAYER}: some of {', '.join(SHAPES)} (default: all)",
     )
     add("--routing", choices=(*ROUTINGS, ALL), help=f"default: uniform, or all for {MOE_LAYER}")
+    add("--layout", choices=(*LAYOUTS, ALL), help="for dispatch-combine (default: padded)")
 
     add = parser.add_argument_group("as in a model").add_argument
     add("--behind-gemm", action="store_true", help="the time added to the GEMM that writes x")
@@ -156,13 +160,13 @@ def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
     add("-f", "--stepfactor", dest="factor", type=_at_least(1), help="default: 4; 2 for tune")
     add("-d", "--datatype", dest="dtype", type=_dtype, help="default: bfloat16")
     add("--rows", type=_counts, metavar="A,B", help="row counts, such as 1,8,128")
-    add("--hidden", type=_at_least(1), help="elements a row (default: 7168)")
+    add("--hidden", type=_at_least(1), help="elements a row (default: 7168; 2048 to train)")
     add("--quant", choices=(*FORMATS, "none"), metavar="FORMAT", help=", ".join([*FORMATS, "none"]))
     add("--preset", type=str.lower, choices=PRESETS, help="a model's rows, hidden size and format")
 
 
 def _operation(text: str) -> str:
-    others = {name: name for name in (MOE_LAYER, DECODE_STEP, ENGINE, SOAK)}
+    others = {name: name for name in _OTHERS}
     if program := nccl_tests.operation(text):
         return program
     for name, function in (OPERATIONS | others).items():

@@ -30,6 +30,7 @@ class Case(ABC):
     count: int = 0
     link_bytes: int = 0  # the least that the busiest rank must send
     routed_bytes: int | None = None  # of the rows that experts get and give
+    weighed: bool = False  # whether its peak of memory is measured
     flops: int | None = None
     in_8_bits: bool = False  # whether both sides of its GEMMs are
     root: int = 0

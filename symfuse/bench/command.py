@@ -23,6 +23,7 @@ from symfuse.bench.options import (
     PEERS,
     SOAK,
     SUMS_OF_A_GEMM,
+    TRAINING_STEPS,
     TUNABLE,
     WITH_A_LIMIT_OF_SMS,
     Options,
@@ -62,7 +63,7 @@ def bench(args: argparse.Namespace) -> int:
         if args.replays:
             refuse("-z waits for each call, which a graph cannot: leave out -z or -G")
         defaults["replays"] = 0
-    options = _options(args, **defaults)
+    options = _options(args, **defaults | _training(args))
     _check_circumstances(options)
     for remark in remarks:
         print(f"symfuse: {remark}", file=sys.stderr)
@@ -90,6 +91,17 @@ def _layers(args: argparse.Namespace) -> dict[str, Any]:
             "--intermediate, --hidden, --weights and --preset"
         )
     return {"layers": [*SHAPES]} if MOE_LAYER in args.operations and not any(sizes) else {}
+
+
+def _training(args: argparse.Namespace) -> dict[str, Any]:
+    """A model that is small enough for many ranks on one GPU, in eager steps."""
+    if not (steps := [name for name in args.operations if name in TRAINING_STEPS]):
+        return {}
+    if others := [name for name in args.operations if name not in steps]:
+        refuse(f"{steps[0]} has its own sizes and settings: time {others[0]} in another run")
+    if args.replays or args.algorithm:
+        refuse(f"{steps[0]} runs eagerly, as a user calls it: leave out -G and --algorithm")
+    return {"hidden": 2048, "replays": 0}
 
 
 def _options(args: argparse.Namespace, **defaults: Any) -> Options:
@@ -151,6 +163,8 @@ def _check_circumstances(options: Options) -> None:
             refuse("--sms is for the collectives and their fusions with a norm, without --backend")
         if unlimited := {*(options.peers or ())} - {*WITH_A_LIMIT_OF_SMS}:
             refuse(f"--sms cannot limit {min(unlimited)}: leave it out of --peers")
+    if options.layout and "dispatch-combine" not in options.operations:
+        refuse("--layout is for dispatch-combine")
     if options.backend and MOE_LAYER in options.operations:
         refuse(f"torch.distributed has no {MOE_LAYER}: leave out --backend")
 

@@ -9,7 +9,7 @@ import torch
 
 import symfuse
 from symfuse.bench.case import Call, Case
-from symfuse.bench.options import MATMULS, TUNABLE
+from symfuse.bench.options import FORCEABLE
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import UnavailableError
 
@@ -37,7 +37,7 @@ class Ours(Contender):
         self._before: Counter[str] = Counter()
 
     def settings(self, case: Case) -> dict[str, Setting]:
-        if self._algorithm and case.operation not in TUNABLE | MATMULS:
+        if self._algorithm and case.operation not in FORCEABLE:
             raise UnavailableError("the operation has only one algorithm")
         self._before = self._paths()
         return {"default": functools.partial(self._bind, case)}

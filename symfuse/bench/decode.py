@@ -11,6 +11,7 @@ from torch import Tensor
 
 import symfuse
 from symfuse.bench.case import Call, Case, Trial
+from symfuse.bench.formats import count_far
 from symfuse.bench.options import Options
 from symfuse.bench.slots import Slot, Spec
 from symfuse.bench.team import Team, UnavailableError
@@ -119,10 +120,7 @@ class DecodeStep(Case):
     def trial(self) -> Trial:
         x = self.noise(self.rows, self.hidden)
         eager = self._run(_layer, x, self._gloo).float()
-        allowed = 2**-5 * eager.abs().amax(1, keepdim=True)  # Compiled code rounds at other places.
-        return Trial(
-            {"x": x}, lambda out: out.numel() - int(((out - eager).abs() <= allowed).sum())
-        )
+        return Trial({"x": x}, lambda out: count_far(out, eager))
 
     def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
         raise UnavailableError("it is timed through the backend")

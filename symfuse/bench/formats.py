@@ -55,3 +55,11 @@ def count_wrong(
     largest = allowed.amax(dim=-1, keepdim=True)
     allowed.mul_(relative + rounding).add_(largest * of_largest)
     return exact.numel() - int(((got - exact).abs_() <= allowed).sum())  # so NaN is wrong
+
+
+def count_far(got: torch.Tensor, exact: torch.Tensor, share: float = 2**-5) -> int:
+    """Values off by over that share of their row's largest. Contenders round at other places."""
+    if not exact.numel():
+        return got.numel()
+    allowed = share * exact.abs().amax(-1, keepdim=True)
+    return exact.numel() - int(((got - exact).abs() <= allowed).sum())

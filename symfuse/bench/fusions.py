@@ -24,7 +24,7 @@ class Rowwise(Case):
 
     def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
         super().__init__(operation, options, team)
-        self.sharded = operation in ("fused-norm", "all-gather-quant")
+        self.sharded = operation in ("fused-norm", "fused-norm-grad", "all-gather-quant")
         shards = self.world_size if self.sharded else 1  # equal ones, as peers need
         self.rows, self.hidden = round_up(rows, shards), options.hidden
         self.own_rows = self.rows // shards
@@ -34,7 +34,7 @@ class Rowwise(Case):
         self.shard = Spec((self.own_rows, self.hidden), self.dtype)
         self.size, self.count = self.whole.nbytes, self.rows * self.hidden
 
-        usual = "fp8_static" if operation == "all-reduce-norm" else "fp8_per_token"
+        usual = "fp8_static" if operation.endswith("all-reduce-norm") else "fp8_per_token"
         self.quant = None if options.quant == "none" else options.quant or usual
         self.static_scale = torch.tensor([STATIC_SCALE], device=self.device)
         self.format: Any = self.quant
@@ -96,9 +96,12 @@ class Norm(Rowwise):
         function: Any = symfuse.all_reduce_rmsnorm
         if self.sharded:
             function = functools.partial(symfuse.reduce_scatter_rmsnorm, gather=True)
+        return self.bind(functools.partial(function, slot["x"]), slot, ctx, algorithm)
+
+    def bind(self, function: Any, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
+        """`function` has its first arguments, up to the norm's weight."""
         bound = functools.partial(
             function,
-            slot["x"],
             self.weight,
             ctx,
             residual=slot["residual"],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import math
 import operator
 import statistics
@@ -15,7 +16,7 @@ from symfuse.bench.producer import Producer
 from symfuse.bench.report import Point, Result
 from symfuse.bench.slots import Slots
 from symfuse.bench.team import Team, UnavailableError
-from symfuse.bench.timing import Calls, Clock, captured, copy_bandwidth, cycle, gemm_rate
+from symfuse.bench.timing import Calls, Clock, Lap, captured, copy_bandwidth, cycle, gemm_rate
 
 _MOST_CALLS = 128
 _MOST_EAGER_CALLS = 32
@@ -30,7 +31,7 @@ class Harness:
         self.replays = options.replays * options.cycles if team.on_gpu else 0
         self._clock = Clock(team, options)
         self.rotated = self._clock.cold
-        barrier_us = max(team.gather(min(self._clock.eager([team.align] * 16))))
+        barrier_us = max(team.gather(min(lap.done for lap in self._clock.eager([team.align] * 16))))
         self.taking_turns = team.ranks_per_gpu > 1 and barrier_us > _TAKING_TURNS_US
         self.bytes_per_us = copy_bandwidth(team)
 
@@ -43,7 +44,8 @@ class Harness:
         sharing = self._team.ranks_per_memory
         floor_us = case.memory_bytes * sharing / self.bytes_per_us
         if case.flops:
-            floor_us = max(floor_us, case.flops / self.flops_per_us / (2 if case.in_8_bits else 1))
+            rate = self.flops_per_us * (2 if case.in_8_bits else 1)
+            floor_us = max(floor_us, case.flops * sharing / rate)
         calls = self._options.calls or self._calls(floor_us)
         copies = 1
         if self.rotated and case.inputs:
@@ -109,14 +111,14 @@ class Harness:
         # The last slot, so that a contender that ignores a view's offset is caught.
         wrong, peak_bytes = self._first_calls(calls[-1], case, trial)
 
-        eager, replayed = self._times(calls, count)
+        eager, replayed, host = self._times(calls, count)
         gemm_us = None
         if producer:
             alone = self._times(gemms, count)
             gemm_us = statistics.median(alone[1] or alone[0])
             eager, replayed = (
                 [max(difference, _LEAST_US) for difference in map(operator.sub, both, gemm)]
-                for both, gemm in zip((eager, replayed), alone, strict=True)
+                for both, gemm in zip((eager, replayed), alone[:2], strict=True)
             )
         return Result(
             graph_us=statistics.median(replayed) if replayed else None,
@@ -124,18 +126,21 @@ class Harness:
             wrong=wrong,
             setting="",
             repeats_us=replayed or eager,
+            host_us=None if producer else statistics.median(host),
             gemm_us=gemm_us,
             peak_bytes=peak_bytes,
         )
 
     def _first_calls(self, call: Call, case: Case, trial: Trial) -> tuple[int | None, int | None]:
-        """The wrong elements, and for experts on a GPU the peak of memory.
+        """The wrong elements, and on a GPU the peak of memory of a case that is weighed.
 
         That is what the first call keeps, such as a workspace, and the most that the second adds.
         The first call's own peak would have the buffers of compilers that time their kernels.
         """
         team = self._team
-        weighed = team.on_gpu and case.routed_bytes
+        weighed = team.on_gpu and case.weighed
+        if weighed:
+            gc.collect()  # An earlier setting's model, which would otherwise go during this one.
         before = torch.cuda.memory_allocated() if weighed else 0
         first = team.agree(call)  # Nothing waits for the device until all ranks have launched.
         wrong = sum(team.gather(trial.count_wrong(first))) if self._options.check else None
@@ -147,20 +152,20 @@ class Harness:
         team.agree(call)
         return wrong, max(team.gather(torch.cuda.max_memory_allocated() - before))
 
-    def _times(self, calls: Calls, count: int) -> tuple[list[float], list[float]]:
-        """Of each eager repeat, and of each replay."""
+    def _times(self, calls: Calls, count: int) -> tuple[list[float], list[float], list[float]]:
+        """Of each eager repeat, of each replay, and of the host in each eager repeat."""
         team, clock = self._team, self._clock
 
-        def eager() -> list[float]:
+        def eager() -> list[Lap]:
             for call in cycle(calls, self._options.warmup):
                 call()
             return clock.eager(cycle(calls, self._options.calls or min(count, _MOST_EAGER_CALLS)))
 
-        eager_us = clock.over_ranks(team.agree(eager))
+        host_us, eager_us = (clock.over_ranks([*it]) for it in zip(*team.agree(eager), strict=True))
         if not self.replays:
-            return eager_us, []
+            return eager_us, [], host_us
         with captured(team, cycle(calls, count)) as graph:
-            return eager_us, clock.over_ranks(clock.replayed(graph, count, self.replays))
+            return eager_us, clock.over_ranks(clock.replayed(graph, count, self.replays)), host_us
 
 
 def _behind(gemm: Call, collective: Call) -> Call:

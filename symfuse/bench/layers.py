@@ -58,6 +58,7 @@ class MoeLayer(Case):
 
     rows: int
     hidden: int
+    weighed = True
 
     def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
         super().__init__(operation, options, team)

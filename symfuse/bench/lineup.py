@@ -20,7 +20,10 @@ from symfuse.bench.options import (
     DECODE_STEP,
     MATMULS,
     MOE_LAYER,
+    MOE_NORM,
+    NORM_GRADS,
     PEERS,
+    SEQUENCE_PARALLEL_STEP,
     TABLES,
     WITH_A_LIMIT_OF_SMS,
     Options,
@@ -29,11 +32,13 @@ from symfuse.bench.peers import deepgemm, flashinfer, nccl, symmetric
 from symfuse.bench.peers.distributed import Distributed
 from symfuse.bench.peers.grouped import BareGroupedGemms, PyTorchExperts
 from symfuse.bench.peers.matmuls import BareGemm
+from symfuse.bench.peers.moe_norm import Unfused
 from symfuse.bench.report import Report
 from symfuse.bench.team import Team, UnavailableError
 
 _MIB = 2**20
 _ONLY_FOR = {
+    "unfused": {MOE_NORM},
     "pytorch": {"shared-expert", MOE_LAYER},
     "bare-gemm": {*MATMULS},
     "vllm": {MOE_LAYER},
@@ -66,19 +71,22 @@ class Lineup:
             own = algorithms_of(*(TABLES[name] for name in options.operations if name in TABLES))
             algorithms = [*own] if options.tuning else [None, *own]
         entries: dict[str, Callable[[], Contender]] = {}
-        gains_from_the_heap = {*options.operations} - {*MATMULS, MOE_LAYER}
+        gains_from_the_heap = {*options.operations} - {*MATMULS, MOE_LAYER, *NORM_GRADS}
         for placement in ("heap", "ordinary") if gains_from_the_heap else ("ordinary",):
             for algorithm in algorithms:
                 name = "/".join(filter(None, ["symfuse", placement, algorithm]))
                 entries[name] = functools.partial(self._ours, placement, algorithm)
-        if options.backend or DECODE_STEP in options.operations:
+        if options.backend or options.training or DECODE_STEP in options.operations:
             entries = {"symfuse/backend": functools.partial(self._backend, fusion=False)}
+        if SEQUENCE_PARALLEL_STEP in options.operations and not options.backend:
+            entries["symfuse/ordinary"] = functools.partial(self._ours, "ordinary", None)
         if DECODE_STEP in options.operations:
             entries["symfuse/fusion"] = functools.partial(self._backend, fusion=True)
         return entries | self._peers()
 
     def _peers(self) -> dict[str, Callable[[], Contender]]:
         peers: dict[str, Callable[[], Contender]] = {
+            "unfused": lambda: Unfused(self._ctx, self._ordinary),
             "pytorch": lambda: PyTorchExperts(self._ordinary),
             "pytorch/bare": lambda: BareGroupedGemms(self._ordinary),
             "bare-gemm": lambda: BareGemm(self._ordinary),
@@ -105,6 +113,7 @@ class Lineup:
             operations & _ONLY_FOR.get(peer, operations - {MOE_LAYER})
             and not (peer == "gloo" and self._team.on_gpu)
             and not (self._options.quick and peer in _NOT_QUICK)
+            and not (self._options.training and peer not in ("nccl", "gloo"))
             and not (self._sms and peer not in WITH_A_LIMIT_OF_SMS)
         )
 
@@ -176,6 +185,8 @@ class Lineup:
 
     @functools.cached_property
     def _group(self) -> dist.ProcessGroup:
+        if self._options.training:
+            self._export({"SYMFUSE_OVERLAP": "1"}, "SYMFUSE_OVERLAP")
         timeout = datetime.timedelta(seconds=self._options.timeout / 2)
         group = dist.new_group(backend="symfuse", timeout=timeout)
         self._cleanup.callback(dist.destroy_process_group, group)
@@ -194,7 +205,7 @@ class Lineup:
         self._need_gpu()
         self._export(nccl.environment(self._team), "NCCL_")
         self._report.software["nccl"] = ".".join(map(str, nccl.version()))
-        return nccl.communicators(self._team, self._sms, self._cleanup)
+        return nccl.communicators(self._team, self._sms, self._cleanup, self._options.training)
 
     @functools.cached_property
     def _memory(self) -> symmetric.Memory:

@@ -24,10 +24,16 @@ OPERATIONS = TUNABLE | {
     name: name for name in ("all-reduce-quant", "barrier", "quantize", "dequantize")
 }
 OPERATIONS |= {"shared-expert": "shared_expert", "dispatch-combine": "dispatch", "moe": "moe"}
-OPERATIONS |= MATMULS
-TABLES = TUNABLE | MATMULS | {"all-reduce-quant": "all_reduce_quant"}
+MOE_NORM = "moe-all-reduce-norm"
+FORCEABLE = TUNABLE | MATMULS | {MOE_NORM: "moe_all_reduce_rmsnorm"}
+"""Those that take `--algorithm`."""
+NORM_GRADS = ("fused-norm-grad", "all-reduce-norm-grad")
+OPERATIONS |= FORCEABLE | {name: name for name in NORM_GRADS}
+TABLES = FORCEABLE | {"all-reduce-quant": "all_reduce_quant"}
 """Those with algorithms, and their names in the table of operations."""
 DECODE_STEP = "decode-step"  # a model, which runs through torch.distributed
+DDP_STEP, FSDP_STEP, SEQUENCE_PARALLEL_STEP = "ddp-step", "fsdp-step", "sequence-parallel-step"
+TRAINING_STEPS = (DDP_STEP, FSDP_STEP, SEQUENCE_PARALLEL_STEP)
 MOE_LAYER = "moe-layer"  # a model's routed experts, on one rank
 SOAK = "soak"  # checks, and times nothing
 ENGINE = "engine"  # a whole server, with options of its own
@@ -36,7 +42,7 @@ FLAWS = ("no-entry-barrier", "no-exit-barrier")
 # In the order they run: those most likely to hang come last.
 # vLLM changes Inductor's settings when it is imported, so it follows those that compile.
 PEERS = (
-    *("pytorch", "bare-gemm", "gloo", "nccl", "torch-symm", "nccl-registered"),
+    *("unfused", "pytorch", "bare-gemm", "gloo", "nccl", "torch-symm", "nccl-registered"),
     *("vllm", "deepgemm", "flashinfer"),
 )
 WITH_A_LIMIT_OF_SMS = ("nccl", "nccl-registered", "gloo")  # The last one uses none.
@@ -46,6 +52,7 @@ FLOATS = ("bfloat16", "float16", "float32")
 DTYPES = (*FLOATS, "float64", "int8", "uint8", "int32", "int64")
 REDUCTIONS = ("sum", "avg", "min", "max")
 ROUTINGS = ("uniform", "skewed")
+LAYOUTS = ("padded", "packed")
 EVERY_ROOT = -1
 
 SUMS_OF_A_GEMM = ("all-reduce", "all-reduce-norm", "fused-norm")
@@ -80,6 +87,7 @@ class Options:
     layers: list[str] | None = None
     """None is one layer, of the sizes and weights above."""
     routing: str | None = None
+    layout: str | None = None
     behind_gemm: bool = False
     sms: list[int] | None = None
 
@@ -104,6 +112,11 @@ class Options:
     timeout: float = 120.0
     json: str | None = None
     plot: str | None = None
+
+    @property
+    def training(self) -> bool:
+        """Training steps have a run to themselves."""
+        return bool({*self.operations} & {*TRAINING_STEPS})
 
     def problem(self, world_size: int) -> str | None:
         """Why this cannot run on that many ranks."""

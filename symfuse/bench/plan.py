@@ -12,8 +12,10 @@ from symfuse.bench.collectives import Barrier, Collective
 from symfuse.bench.decode import DecodeStep
 from symfuse.bench.experts import SharedExpert
 from symfuse.bench.fusions import AllGatherQuant, AllReduceQuant, Dequantize, Norm, Quantize
+from symfuse.bench.gradients import NormGrad
 from symfuse.bench.layers import MoeLayer
 from symfuse.bench.matmuls import Matmul
+from symfuse.bench.moe_norm import MoeNorm
 from symfuse.bench.options import (
     ALL,
     COLLECTIVES,
@@ -21,14 +23,19 @@ from symfuse.bench.options import (
     DTYPES,
     EVERY_ROOT,
     FLOATS,
+    LAYOUTS,
     MATMULS,
     MOE_LAYER,
+    MOE_NORM,
+    NORM_GRADS,
     REDUCTIONS,
     ROUTINGS,
+    TRAINING_STEPS,
     Options,
 )
 from symfuse.bench.routing import DispatchCombine, Layer
 from symfuse.bench.team import Team
+from symfuse.bench.training import TrainingStep
 
 _ROWWISE: dict[str, Callable[..., Case]] = {
     "fused-norm": Norm,
@@ -43,6 +50,9 @@ _ROWWISE: dict[str, Callable[..., Case]] = {
     MOE_LAYER: MoeLayer,
     **dict.fromkeys(MATMULS, Matmul),
     DECODE_STEP: DecodeStep,
+    MOE_NORM: MoeNorm,
+    **dict.fromkeys(NORM_GRADS, NormGrad),
+    **dict.fromkeys(TRAINING_STEPS, TrainingStep),
 }
 
 
@@ -73,6 +83,8 @@ def _variants(operation: str, options: Options, world_size: int) -> list[Options
         usual = ALL if operation == MOE_LAYER and not options.quick else "uniform"
         routing = options.routing or usual
         choices["routing"] = ROUTINGS if routing == ALL else [routing]
+    layouts = LAYOUTS if options.layout == ALL else [options.layout]
+    choices["layout"] = layouts if operation == "dispatch-combine" else [None]
     return [
         dataclasses.replace(options, **dict(zip(choices, values, strict=True)))
         for values in itertools.product(*choices.values())
@@ -114,6 +126,10 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
         return [1, 32, 512, 8192] if on_gpu else [2]
     if operation == DECODE_STEP:
         return [1, 8] if on_gpu else [1]
+    if operation in TRAINING_STEPS and on_gpu:
+        return [512, 4096]
+    if operation == MOE_NORM and on_gpu:
+        return [1, 8, 128, 1024]
     if operation == "shared-expert" and on_gpu:
         return [16, 128, 1024]
     if operation in MATMULS and on_gpu:

@@ -18,6 +18,7 @@ class Result:
     setting: str
     tried: dict[str, float | str] = field(default_factory=dict)
     repeats_us: list[float] | None = None
+    host_us: float | None = None
     gemm_us: float | None = None
     peak_bytes: int | None = None
 
@@ -139,8 +140,8 @@ def is_ours(contender: str) -> bool:
 
 
 def is_reference(contender: str) -> bool:
-    """It does only part of the work, to show a limit."""
-    return contender == "bare-gemm" or contender.endswith("/bare")
+    """It is no rival: it does only part of the work, or is symfuse without a fusion."""
+    return contender in ("bare-gemm", "unfused") or contender.endswith("/bare")
 
 
 def contenders(points: list[Point]) -> list[str]:

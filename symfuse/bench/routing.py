@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import symfuse
 from symfuse.bench.case import Call, Case, Trial
-from symfuse.bench.formats import count_wrong
+from symfuse.bench.formats import count_far, count_wrong
 from symfuse.bench.options import Options
 from symfuse.bench.slots import Slot, Spec
 from symfuse.bench.team import Team
@@ -34,6 +34,7 @@ class DispatchCombine(Case):
     rows: int
     hidden: int
     routed_bytes: int
+    weighed = True
 
     def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
         super().__init__(operation, options, team)
@@ -44,6 +45,8 @@ class DispatchCombine(Case):
         self.top_k = min(options.top_k, self.experts)
         self.ids = choose_experts((world, rows), self.experts, self.top_k, options.routing)
         self.traits += ["skewed routing"] * (options.routing == "skewed")
+        self.layout = options.layout or "padded"
+        self.traits += ["packed layout"] * (self.layout == "packed")
         self.note = f"{operation}: top {self.top_k} of {self.experts} experts."
 
         tokens, choices = Spec((rows, self.hidden), self.dtype), (rows, self.top_k)
@@ -78,9 +81,10 @@ class DispatchCombine(Case):
 
     def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
         inputs = slot["x"], slot["ids"], slot["weights"]
+        sizes: dict[str, Any] = {"num_experts": self.experts, "max_tokens": self.rows}
 
         def call() -> torch.Tensor:
-            sent = symfuse.dispatch(*inputs, ctx, num_experts=self.experts, max_tokens=self.rows)
+            sent = symfuse.dispatch(*inputs, ctx, **sizes, layout=self.layout)
             return symfuse.combine(sent.tokens, sent.handle, ctx, out=slot["out"])
 
         return call
@@ -122,8 +126,7 @@ class Layer(DispatchCombine):
         columns = torch.arange(self.hidden, device=self.device)
         for ids, weights in zip(inputs["ids"].T, inputs["weights"].T, strict=True):
             exact += weights[:, None] * y.gather(1, (columns - ids[:, None]) % self.hidden)
-        allowed = 2**-5 * exact.abs().amax(1, keepdim=True)  # Contenders round at other places.
-        return Trial(inputs, lambda out: out.numel() - int(((out - exact).abs() <= allowed).sum()))
+        return Trial(inputs, lambda out: count_far(out, exact))
 
     def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
         routed, shared = (symfuse.Experts(*stack) for stack in self.stacks())

@@ -1,6 +1,6 @@
 """A report as text. As in nccl-tests, every line but a measurement starts with #."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from symfuse.bench.options import COLLECTIVES
 from symfuse.bench.report import (
@@ -20,7 +20,9 @@ def render(report: Report) -> str:
     for title, points in report.by_table().items():
         lines += ["", *comments([title])]
         lines += _measurements(points, points[0].operation in COLLECTIVES)
-        lines += comments([*_comparison(points), *_memory(points), *_skips(points)])
+        lines += comments(
+            [*_comparison(points), *_host_times(points), *_memory(points), *_skips(points)]
+        )
     return "\n".join([*lines, "", *comments([*verdict(report), *_warnings(report)])])
 
 
@@ -110,6 +112,8 @@ def _memory(points: list[Point]) -> list[str]:
     names = [name for name in contenders(points) if any(peak.get(name) for peak in peaks)]
     if not (names := [name for name in names if not is_reference(name)]):
         return []
+    if not points[0].routed_bytes:
+        return _beside(points, "Peak memory in MiB.", lambda it: (it.peak_bytes or 0) / 2**20)
     rows = [["rows", "routed rows", *names]]
     for point, peak in zip(points, peaks, strict=True):
         if routed := point.routed_bytes:
@@ -119,6 +123,28 @@ def _memory(points: list[Point]) -> list[str]:
             ]
             rows.append([point.label, f"{routed / 2**20:.1f}", *cells])
     return ["", *align(rows), "Peak memory in MiB. In brackets, over the routed rows, in and out."]
+
+
+def _host_times(points: list[Point]) -> list[str]:
+    if points[0].operation != "dispatch-combine":
+        return []
+    caption = "The host's time in an eager call, in us, without the wait for the device."
+    return _beside(points, caption, lambda result: result.host_us)
+
+
+def _beside(
+    points: list[Point], caption: str, figure: Callable[[Result], float | None]
+) -> list[str]:
+    """One more figure of each contender, if any has it."""
+    names = contenders(points)
+    figures = [{name: figure(result) for name, result in it.results.items()} for it in points]
+    if not any(any(row.values()) for row in figures):
+        return []
+    rows = [
+        [point.label, *(f"{row[name]:.1f}" if row.get(name) else "-" for name in names)]
+        for point, row in zip(points, figures, strict=True)
+    ]
+    return ["", *align([["rows", *names], *rows]), caption]
 
 
 def _skips(points: list[Point]) -> list[str]:

@@ -8,6 +8,7 @@ import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -26,6 +27,13 @@ _COMBINE: list[Callable[[Sequence[float]], float]] = [
 ]
 
 
+class Lap(NamedTuple):
+    """Microseconds a call until the host has issued them all, and until the device is done."""
+
+    issued: float
+    done: float
+
+
 class Clock:
     def __init__(self, team: Team, options: Options) -> None:
         self._team, self._options = team, options
@@ -34,21 +42,21 @@ class Clock:
         self.cold = options.rotate and team.on_gpu
         self._filler = torch.zeros(floats, device=team.device) if self.cold else None
 
-    def eager(self, calls: Calls) -> list[float]:
+    def eager(self, calls: Calls) -> list[Lap]:
         times = []
         for _ in range(_EAGER_REPEATS * self._options.cycles):
             self._get_set()
             if self._options.blocking:
-                seconds = sum(map(self._awaited, calls))
+                laps = list(map(self._awaited, calls))
             else:
-                seconds = _seconds(self._team, calls)
-            times.append(seconds * 1e6 / len(calls))
+                laps = [_lap(self._team, calls)]
+            times.append(Lap(*map(statistics.fmean, zip(*laps, strict=True))))
         return times
 
-    def _awaited(self, call: Callable[[], object]) -> float:
+    def _awaited(self, call: Callable[[], object]) -> Lap:
         if self._options.blocking != _WITHOUT_BARRIER:
             self._team.align()
-        return _seconds(self._team, [call])
+        return _lap(self._team, [call])
 
     def replayed(self, graph: torch.cuda.CUDAGraph, calls: int, replays: int) -> list[float]:
         events = [
@@ -131,14 +139,15 @@ def _least_us(team: Team, bind: Callable[[], Callable[[], object]]) -> float:
     team.gather(None)  # the others are idle from here
     if team.rank == 0:
         calls = [bind()] * (16 if team.on_gpu else 1)
-        least = min(_seconds(team, calls) for _ in range(3)) * 1e6 / len(calls)
+        least = min(_lap(team, calls).done for _ in range(3))
     return team.gather(least)[0]
 
 
-def _seconds(team: Team, calls: Calls) -> float:
+def _lap(team: Team, calls: Calls) -> Lap:
     team.synchronize()
     start = time.perf_counter()
     for call in calls:
         call()
+    issued = time.perf_counter()
     team.synchronize()
-    return time.perf_counter() - start
+    return Lap(*((end - start) * 1e6 / len(calls) for end in (issued, time.perf_counter())))

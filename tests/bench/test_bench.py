@@ -54,6 +54,12 @@ def test_an_operation_has_several_names(options_of):
     assert options.operations == ["fused-norm", "all-to-all", "all-reduce-norm"]
 
 
+def test_a_training_step_is_small_and_eager(options_of):
+    options = options_of("bench ddp-step fsdp-step")
+    assert (options.hidden, options.replays) == (2048, 0)
+    assert options_of("bench ddp-step --hidden 512").hidden == 512
+
+
 def test_options_override_a_preset(options_of):
     options = options_of("bench fused-norm --preset Llama-70B --rows 4,16 --peers none")
     assert (options.hidden, options.rows, options.peers) == (8192, [4, 16], [])
@@ -77,6 +83,9 @@ def test_options_override_a_preset(options_of):
         ("bench fused-norm --hidden 40000", "up to 32768"),
         ("bench quantize --quant none", "needs a format"),
         ("bench quantize --quant mxfp4 --hidden 33", "even hidden size"),
+        ("bench moe --layout packed", "--layout is for dispatch-combine"),
+        ("bench all-reduce ddp-step", "time all-reduce in another run"),
+        ("bench fsdp-step -G 5", "runs eagerly"),
         ("bench --load missing.json", "missing.json"),
         ("tune barrier", "no algorithms"),
     ],
@@ -144,6 +153,18 @@ def test_the_table_has_nccl_tests_columns_and_the_comparison(report):
 def test_a_wrong_result_gets_no_speed_up(report, contender):
     report.points[0].results[contender].wrong = 3
     assert "2.50x" not in table.render(report)
+
+
+@pytest.mark.parametrize(
+    ("operation", "field", "caption"),
+    [("dispatch-combine", "host_us", "The host's time"), ("ddp-step", "peak_bytes", "Peak memory")],
+)
+def test_a_further_figure_gets_a_table(report, operation, field, caption):
+    [point] = report.points
+    point.operation, point.rows = operation, 8
+    assert caption not in table.render(report)
+    setattr(point.results["nccl"], field, 3 * 2**20 if field == "peak_bytes" else 3)
+    assert f"# 8 - 3.0 # {caption}" in " ".join(table.render(report).split())
 
 
 def test_saved_reports_are_plotted_together(report, tmp_path):

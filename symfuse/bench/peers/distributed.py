@@ -11,14 +11,19 @@ from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
 from symfuse.bench.decode import DecodeStep
 from symfuse.bench.fusions import Norm, Rowwise
+from symfuse.bench.gradients import NormGrad
 from symfuse.bench.matmuls import Matmul
+from symfuse.bench.moe_norm import MoeNorm
 from symfuse.bench.options import COLLECTIVES, MATMULS
 from symfuse.bench.peers.local import local_step
 from symfuse.bench.peers.matmuls import beside_collective
+from symfuse.bench.peers.moe_norm import behind_weighted_sum
 from symfuse.bench.peers.routing import by_all_gather, by_all_to_all
+from symfuse.bench.peers.training import Collectives, with_gradients
 from symfuse.bench.routing import DispatchCombine
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import Team, UnavailableError
+from symfuse.bench.training import TrainingStep
 from symfuse.runtime.sizes import round_up
 
 # PyTorch 2.13 renamed these two.
@@ -36,6 +41,17 @@ class Distributed(Contender):
     def settings(self, case: Case) -> dict[str, Setting]:
         if isinstance(case, DispatchCombine):
             return self._routings(case)
+        if isinstance(case, TrainingStep) and not case.by_sequence:
+            groups = self._groups.items()
+            return {name: functools.partial(case.data_parallel, group) for name, group in groups}
+        if isinstance(case, NormGrad | TrainingStep):
+            return self._gradients(case)
+        if isinstance(case, MoeNorm):
+            torch.compiler.reset()
+            return {
+                name: behind_weighted_sum(case, functools.partial(_all_reduce_norm, case, group))
+                for name, group in self._groups.items()
+            }
         if isinstance(case, DecodeStep):
             torch.compiler.reset()  # past a few shapes, Dynamo would fall back to eager code
             return {name: case.compiled(group, {}) for name, group in self._groups.items()}
@@ -51,6 +67,16 @@ class Distributed(Contender):
             send, back = (functools.partial(f, group=group) for f in (_all_gather, _reduce_scatter))
             settings[f"all-to-all, {name}"] = functools.partial(by_all_to_all, case, group)
             settings[f"all-gather, {name}"] = functools.partial(by_all_gather, case, send, back)
+        return settings
+
+    def _gradients(self, case: NormGrad | TrainingStep) -> dict[str, Setting]:
+        torch.compiler.reset()
+        settings: dict[str, Setting] = {}
+        for name, group in self._groups.items():
+            functions = dist.all_reduce, _all_gather, _reduce_scatter
+            bound = (functools.partial(function, group=group) for function in functions)
+            for how, setting in with_gradients(case, Collectives(case.world_size, *bound)).items():
+                settings[f"{how}, {name}"] = setting
         return settings
 
     def _barrier(self, case: Case, group: Any, slot: Slot) -> Call:

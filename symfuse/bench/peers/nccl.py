@@ -42,8 +42,10 @@ def cta_ranges(sm_count: int, ranks_per_gpu: int) -> dict[str, tuple[int, int]]:
     return {f"up to {most} CTAs": (1, most)} | pinned
 
 
-def communicators(team: Team, sms: int | None, cleanup: contextlib.ExitStack) -> Groups:
-    """With `sms`, each has at most that many CTAs."""
+def communicators(
+    team: Team, sms: int | None, cleanup: contextlib.ExitStack, overlapping: bool = False
+) -> Groups:
+    """With `sms`, each has at most that many CTAs. An overlapping one has symfuse's priority."""
     if team.ranks_per_gpu > 1 and version() < (2, 29):
         raise UnavailableError("this NCCL refuses ranks that share a GPU: LD_PRELOAD 2.30.7")
     ranges = cta_ranges(team.sm_count, team.ranks_per_gpu)
@@ -59,6 +61,7 @@ def communicators(team: Team, sms: int | None, cleanup: contextlib.ExitStack) ->
     groups: Groups = {}
     for name, (least, most) in ranges.items():
         options = dist.ProcessGroupNCCL.Options()
+        options.is_high_priority_stream = overlapping
         options.config.min_ctas, options.config.max_ctas = least, most
         groups[name] = dist.new_group(backend="nccl", pg_options=options)
         cleanup.callback(dist.destroy_process_group, groups[name])
