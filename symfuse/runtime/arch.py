@@ -98,8 +98,8 @@ def arch_named(name: str) -> Arch:
     family = _listed_up_to(capability)
     if _triton_targets(capability):
         return replace(family, name=name)
-    older = _listed_up_to(min(capability, _LAST_PORTABLE))
-    return replace(older, name=older.name.replace("sm", "compute"), link_gbps=family.link_gbps)
+    portable = _listed_up_to(min(capability, _LAST_PORTABLE)).name.replace("sm", "compute")
+    return replace(family, name=portable, pdl=False, matrix_units="mma", tma=False)
 
 
 def _listed_up_to(capability: int) -> Arch:
