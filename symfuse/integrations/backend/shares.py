@@ -33,19 +33,19 @@ def take_share(ctx: Context, timeout: float) -> bool:
     """
     executor = ctx._executor
     assert isinstance(executor, NodeExecutor)
-    comm, share = executor.comm, 0
+    comm, device, share = executor.comm, ctx.device, 0
 
     def keep(sms: int) -> None:
         nonlocal share
         with _lock:
-            _taken[ctx.device] -= share - sms
+            _taken[device] -= share - sms
             share = sms
 
     ctx._on_close.callback(keep, 0)
     with _lock:  # Another thread may be opening another group.
-        free = comm.provider.sm_count // max(comm.ranks_per_gpu, 1) - _taken[ctx.device]
+        free = comm.provider.sm_count // max(comm.ranks_per_gpu, 1) - _taken[device]
         share = _wanted(free, comm.programs)
-        _taken[ctx.device] += share
+        _taken[device] += share
     with Rendezvous(ctx.group, timeout).step("SMs") as step:
         step.offer = share
     keep(min(step.results))
@@ -57,7 +57,7 @@ def take_share(ctx: Context, timeout: float) -> bool:
         return False
     slot_bytes = comm.slot_bytes * comm.programs // share // 256 * 256
     executor._comm = dataclasses.replace(comm, programs=share, slot_bytes=slot_bytes)
-    executor.streams = StreamOrder(ctx.device)  # It need not keep in order with other groups.
+    executor.streams = StreamOrder(device)  # It need not keep in order with other groups.
     return True
 
 
