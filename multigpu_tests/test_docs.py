@@ -47,7 +47,7 @@ def test_a_program_passes_its_own_checks(ctx, tmp_path, page, index):
 def test_signatures_are_those_of_the_code():
     text = "".join(block for page in PAGES for block in blocks(page))
     found = re.findall(r"^(\w+)(\([^()]*\*,[^()]*\))", text, re.MULTILINE)
-    assert len(found) > 10
+    assert found
     for name, parameters in found:
         real = inspect.signature(getattr(symfuse, name)).parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in real])

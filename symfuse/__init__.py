@@ -1,4 +1,10 @@
-"""Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap."""
+"""Fused multi-GPU communication for LLM serving, in Triton over a symmetric heap.
+
+Each process of a job is a rank. `init` joins the ranks in a `Context`, which every operation takes.
+A function that is called collective must be called by all ranks of the context, in the same order.
+`torch.distributed.init_process_group("symfuse")` runs PyTorch's own collectives on the same
+kernels.
+"""
 
 from symfuse import autograd as autograd
 from symfuse.api.collectives import (

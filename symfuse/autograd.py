@@ -1,8 +1,16 @@
 """The collectives and the fused norms, with gradients.
 
-Each has the arguments and the results of the plain function, less those that write in place. The
-gradients are true adjoints, as in `torch.distributed.nn`: the loss is the sum of all ranks' losses.
-A backward pass is collective, so all ranks must run it, and need a gradient of the same calls.
+Each function has the arguments and the results of the plain one, less `out` and `residual_out`.
+`algorithm` applies to the forward pass alone. They work under `torch.compile`, activation
+checkpointing and autocast, which does not change their dtypes.
+
+The gradients are true adjoints, as in `torch.distributed.nn`: **the loss is the sum of all ranks'
+losses**. If every rank computes the same loss from a replicated result, divide it by the number of
+ranks. A replicated parameter, such as a norm's weight, gets this rank's term of its gradient, so
+sum that over the ranks before the optimiser's step.
+
+A backward pass is collective. All ranks must run it, and need gradients of the same calls. The
+collectives have second derivatives, and the norms do not.
 """
 
 import math
@@ -77,7 +85,11 @@ def all_reduce(
     quant: QuantLike | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """`symfuse.all_reduce`. The gradient is the same reduction of the ranks' gradients."""
+    """`symfuse.all_reduce`, whose backward pass is the same reduction of the ranks' gradients.
+
+    Raises:
+        ValueError: `x` needs a gradient, and `quant` is given or `op` is `"min"` or `"max"`.
+    """
 
     def function(x: Tensor) -> Tensor:
         return collectives.all_reduce(x, ctx, op=op, quant=quant, algorithm=algorithm)
@@ -99,7 +111,11 @@ def reduce_scatter(
     sizes: Sequence[int] | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """`symfuse.reduce_scatter`. The gradient is an all-gather."""
+    """`symfuse.reduce_scatter`, whose backward pass is an all-gather.
+
+    Raises:
+        ValueError: `x` needs a gradient, and `op` is `"min"` or `"max"`.
+    """
     kept, shape = _kept(sizes), getattr(x, "shape", ())
 
     def function(x: Tensor) -> Tensor:
@@ -125,7 +141,7 @@ def all_gather(
     sizes: Sequence[int] | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """`symfuse.all_gather`. The gradient is a reduce-scatter."""
+    """`symfuse.all_gather`, whose backward pass is a reduce-scatter."""
     kept = _kept(sizes)
 
     def function(x: Tensor) -> Tensor:
@@ -147,7 +163,7 @@ def all_to_all(
     recv_sizes: Sequence[int] | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """`symfuse.all_to_all`. The gradient takes the way back."""
+    """`symfuse.all_to_all`, whose backward pass is the all-to-all that takes the way back."""
     sends, receives = _kept(send_sizes), _kept(recv_sizes)
 
     def function(x: Tensor) -> Tensor:
@@ -226,7 +242,18 @@ def reduce_scatter_rmsnorm(
     keep_normed: bool = False,
     algorithm: str | None = None,
 ) -> NormResult:
-    """`symfuse.reduce_scatter_rmsnorm`. The weight gets the gradient of this rank's rows."""
+    """`symfuse.reduce_scatter_rmsnorm`, with gradients for `x`, `residual` and `weight`.
+
+    The backward pass is one kernel: with `gather` a reduce-scatter, then the norm's gradient on
+    this rank's rows, then an all-gather. Only the new residual and the weight are saved for it. For
+    mixed precision, pass a 16-bit `x` with an fp32 `residual` and `weight`.
+
+    The weight gets the gradient of this rank's rows. It is summed without atomics, so the same
+    calls on a context with the same `programs` give the same bits.
+
+    Raises:
+        ValueError: An input needs a gradient, and `quant` is given.
+    """
     return _norm(
         *(norms.reduce_scatter_rmsnorm, "gather" if gather else "reduce_scatter"),
         *((x, weight, residual), ctx),
@@ -251,7 +278,15 @@ def all_reduce_rmsnorm(
     keep_normed: bool = False,
     algorithm: str | None = None,
 ) -> NormResult:
-    """`symfuse.all_reduce_rmsnorm`. The weight and the residual get this rank's loss's gradient."""
+    """`symfuse.all_reduce_rmsnorm`, with gradients for `x`, `residual` and `weight`.
+
+    The backward pass is one kernel: the norm's gradient on all rows, then an all-reduce. The weight
+    and the residual get the gradient of this rank's loss. All else is as for
+    `symfuse.autograd.reduce_scatter_rmsnorm`.
+
+    Raises:
+        ValueError: An input needs a gradient, and `quant` is given.
+    """
     return _norm(
         *(norms.all_reduce_rmsnorm, "all_reduce", (x, weight, residual), ctx),
         eps=eps,

@@ -27,9 +27,30 @@ def all_reduce(
     out: Tensor | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """Reduce `x` over the ranks with "sum", "avg", "min" or "max". `out=x` works in place.
+    """Reduce `x` over the ranks, and give every rank the result. Collective.
 
-    `quant` sends 8-bit values, at some cost in accuracy. The result has `x`'s dtype all the same.
+    Sums run in rank order and round once, so every rank gets the same bits.
+
+    With `quant`, about half the bytes of bf16 travel. Each rank's `x` is quantised, the terms are
+    summed in fp32, and that sum is quantised once more. So an element's error is at most that of
+    `world_size + 1` quantisations, plus the rounding to `x.dtype`. One such error is `amax / 254`
+    for int8. For fp8 it is `|value| / 16`, or `step / 1024` if that is more. `quantize` explains
+    `amax` and `step`. A last dimension above 32768 is cut into chunks of 8192.
+
+    Args:
+        x: This rank's term, of the same shape and dtype on all ranks: bf16, fp16, fp32, fp64, int8,
+            uint8, int16, int32 or int64.
+        ctx: The context.
+        op: `"sum"`, `"avg"`, `"min"` or `"max"`. Integer sums wrap, an integer average truncates,
+            and min and max propagate NaN.
+        quant: The format in which the values travel: `"fp8_per_token"`, `"fp8_per_group"`,
+            `"int8_per_token"` or `"mxfp8"`. It needs bf16, fp16 or fp32, and `"sum"` or `"avg"`.
+        out: A tensor for the result. `out=x` works in place.
+        algorithm: `"packets"`, `"relayed"`, `"direct"` or `"streamed"`, which is the only one
+            with `quant`. By default symfuse chooses.
+
+    Returns:
+        The result, in the shape and dtype of `x`.
     """
     if quant is None:
         return run(AllReduce, ctx, x=x, op=op, out=out, algorithm=algorithm)
@@ -47,9 +68,23 @@ def reduce_scatter(
     out: Tensor | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """Reduce `x` over the ranks, and return this rank's shard along `dim`.
+    """Reduce `x` over the ranks, and give each rank its own shard of the result. Collective.
 
-    Shards follow `shard_range` unless `sizes` gives one size per rank.
+    Args:
+        x: This rank's term, as for `all_reduce`.
+        ctx: The context.
+        op: `"sum"`, `"avg"`, `"min"` or `"max"`, as for `all_reduce`.
+        dim: The dimension that the ranks divide. Any but the outermost costs a local copy.
+        sizes: Each rank's size along `dim`, as Python integers. By default they follow
+            `shard_range`, so the ranks need not divide the dimension evenly.
+        out: A tensor for the result.
+        algorithm: `"packets"`, `"direct"` or `"streamed"`. By default symfuse chooses.
+
+    Returns:
+        This rank's shard.
+
+    Raises:
+        ValueError: `sizes` do not add up to the size of `x` along `dim`.
     """
     return run(ReduceScatter, ctx, x=x, op=op, dim=dim, sizes=sizes, out=out, algorithm=algorithm)
 
@@ -64,7 +99,23 @@ def all_gather(
     out: Tensor | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """Concatenate every rank's `x` along `dim`. Unequal shards need `sizes`, one per rank."""
+    """Concatenate every rank's `x`, and give every rank the result. Collective.
+
+    Args:
+        x: This rank's shard, of any dtype.
+        ctx: The context.
+        dim: The dimension along which the shards are joined. Any but the outermost costs a local
+            copy.
+        sizes: Each rank's size along `dim`, as Python integers. Unequal shards need them.
+        out: A tensor for the result. If it is on the heap, the peers can write straight into it.
+        algorithm: `"packets"`, `"direct"` or `"streamed"`. By default symfuse chooses.
+
+    Returns:
+        The shards, in rank order.
+
+    Raises:
+        MismatchError: The shards differ in shape, and `sizes` does not say so.
+    """
     return run(AllGather, ctx, x=x, dim=dim, sizes=sizes, out=out, algorithm=algorithm)
 
 
@@ -80,10 +131,31 @@ def all_to_all(
     out: Tensor | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """Split `x` along `dim`, send part `p` to rank `p`, and concatenate what arrives.
+    """Split `x` into a part for each rank, exchange the parts, and join those that arrive.
 
-    They are joined along `concat_dim`, which is `dim` by default. Parts are equal unless every rank
-    gives both `send_sizes`, along `dim`, and `recv_sizes`, along `concat_dim`.
+    Collective. For Ulysses attention, `dim=2, concat_dim=1` goes from
+    `[batch, own tokens, heads, d]` to `[batch, tokens, own heads, d]`.
+
+    Args:
+        x: This rank's tensor, of any dtype. Part `p` goes to rank `p`.
+        ctx: The context.
+        dim: The dimension along which `x` is split. Without `concat_dim`, any but the outermost
+            costs a local copy.
+        concat_dim: The dimension along which the parts are joined, if it is not `dim`. On one node
+            such a call copies nothing, and its algorithm is `"streamed"`. Its two lists of sizes
+            are the same on all ranks.
+        send_sizes: The size along `dim` of the part for each rank, as Python integers. By default
+            the parts are equal. Give both lists on every rank, or on none.
+        recv_sizes: The size of the part from each rank, along the dimension that is joined.
+        out: A tensor for the result.
+        algorithm: `"packets"`, `"direct"` or `"streamed"`. By default symfuse chooses.
+
+    Returns:
+        The parts that arrived, in rank order.
+
+    Raises:
+        ValueError: There are no sizes, and the ranks cannot share `dim` equally.
+        MismatchError: A rank sends another size than its peer expects.
     """
     return run(
         AllToAll,
@@ -100,11 +172,27 @@ def all_to_all(
 
 @never_compiled
 def broadcast(x: Tensor, ctx: Context, *, src: int = 0, algorithm: str | None = None) -> Tensor:
-    """Overwrite every rank's `x` with rank `src`'s, and return `x`."""
+    """Overwrite every rank's `x` with that of rank `src`. Collective.
+
+    Args:
+        x: A tensor of any dtype, in the same shape on all ranks.
+        ctx: The context.
+        src: The rank that sends, counted within the context.
+        algorithm: `"packets"`, `"direct"` or `"streamed"`. By default symfuse chooses.
+
+    Returns:
+        `x` itself.
+    """
     return run(Broadcast, ctx, x=x, src=src, algorithm=algorithm, out=x)
 
 
 @never_compiled
 def barrier(ctx: Context) -> None:
-    """Hold this stream until every rank's stream has come this far. The host does not wait."""
+    """Hold the current stream until every rank's stream has come this far. Collective.
+
+    The host does not wait. To hold it too, call `ctx.synchronize()` afterwards.
+
+    Args:
+        ctx: The context.
+    """
     run(Barrier, ctx)

@@ -29,17 +29,41 @@ _numbers = itertools.count()
 
 
 class Context:
-    """Ranks that are joined by a symmetric heap on each node. Creating one is collective.
+    """A group of ranks that share memory, which every operation takes. Making one is collective.
+
+    `init` makes a context over all ranks of a job. Construct one yourself for a process group that
+    you already have, such as a tensor-parallel subgroup. Use it in a `with` block, or call `close`.
+
+    Each rank gets a heap: memory that the other ranks of its node (machine) can read and write. A
+    context has 1 to 16 ranks on each node, and takes one call at a time.
 
     Args:
-        group: an existing process group of any backend; the default group if None.
-        heap_size: bytes, or a string such as "256MiB". A quarter, up to 64 MiB, is the workspace
-            through which ordinary tensors stream. The rest serves `empty` and `zeros`.
-        device: the current GPU if None and there is one, else the CPU.
-        timeout: seconds that any one wait for a peer may take. A dead peer is noticed sooner, and
-            one that compiles gets longer.
-        programs: the most programs that a kernel may have. By default the GPU's SMs, divided among
-            the ranks on it. Contexts that run at once should share that number.
+        group: A process group of any backend, by default the default group. symfuse uses its store
+            at start-up, and nothing of it afterwards.
+        heap_size: Bytes, or a string such as `"1GiB"`, from 1 MiB to the device's memory. A
+            quarter, up to 64 MiB, is the workspace through which ordinary tensors stream. The rest
+            serves `empty` and `zeros`. With more than 132 programs the workspace grows in
+            proportion, on top of this size. Signals and packets take another 8.25 MiB.
+        device: By default the current GPU, or the CPU if there is none.
+        timeout: Seconds that any one wait for a peer may take. A dead peer is noticed sooner, and
+            one that compiles is waited for longer.
+        programs: The most programs (thread blocks) that a kernel may have. By default that is the
+            GPU's SMs, or CUs on AMD, divided among the ranks on it. Contexts that run at the same
+            time on one GPU should share that number.
+
+    Attributes:
+        rank (int): This process's rank within the group.
+        world_size (int): The number of ranks.
+        device (torch.device): Where the heap is, and where the operations' tensors must be.
+        group (ProcessGroup): The process group. A closed context has none.
+        name (str): A string that stands for the context in a compiled graph.
+
+    Raises:
+        PeerTimeoutError: A rank did not join within `timeout`, or died.
+        MismatchError: The ranks differ in these options, in their kind of GPU or in their release
+            of symfuse.
+        UnsupportedDeviceError: symfuse does not run on the device, or the ranks cannot open each
+            other's memory.
     """
 
     def __init__(
@@ -85,7 +109,19 @@ class Context:
         self._executor.run(Agreement, {"on": tuple(terms.items())}, operation)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-        """An uninitialised heap tensor, which peers can access in place. Collective."""
+        """Make an uninitialised tensor on the heap, where peers can access it in place.
+
+        Collective: all ranks must ask for the same shapes and dtypes in the same order. No
+        operation needs heap tensors, but they spare large calls a copy. The memory stays taken
+        until `free`, even if you drop the tensor.
+
+        Args:
+            shape: The tensor's shape.
+            dtype: Its dtype, by default PyTorch's default.
+
+        Raises:
+            HeapExhaustedError: The heap has no room. The message names a size that would do.
+        """
         with self._executor.refusing("empty"):
             size = (shape,) if isinstance(shape, int) else tuple(shape)
             try:
@@ -100,13 +136,21 @@ class Context:
         return tensor
 
     def zeros(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A heap tensor of zeros. Collective."""
+        """Make a heap tensor as `empty` does, and fill it with zeros. Collective."""
         tensor = self.empty(shape, dtype)
         tensor.view(-1).view(torch.uint8).zero_()
         return tensor
 
     def free(self, tensor: torch.Tensor) -> None:
-        """Return a heap tensor's memory, and leave the tensor empty. Collective."""
+        """Give a heap tensor's memory back to the heap. Collective.
+
+        Args:
+            tensor: A whole tensor from `empty` or `zeros`. It is left with no elements, and views
+                of it must not be used again.
+
+        Raises:
+            ValueError: The tensor is not on this heap, is only part of one, or was freed before.
+        """
         with self._executor.refusing("free"):
             check_tensor("the argument of free", tensor, None)
             offset = self._executor.heap.free(tensor) if tensor.nbytes else None
@@ -122,10 +166,27 @@ class Context:
         results: Sequence[torch.Tensor] = (),
         **constants: Any,
     ) -> None:
-        """Queue `kernel(frame, *args, **constants)`, built from `symfuse.device`. Collective.
+        """Queue your own kernel, as `kernel(frame, *args, **constants)`. Collective.
 
-        Ranks must match in the kernel's name, `programs`, the constants, the `agreed` values and
-        where their heap tensors lie. `results` become NaN if the call fails.
+        The kernel gets the deadlines, the checks and the graph replay of the built-in operations.
+        Ranks must match in its name, in `programs`, `agreed` and the constants, and in where their
+        heap tensors lie. Unlike a built-in operation, a launch is checked and planned every time.
+
+        Args:
+            kernel: A `@triton.jit` function that is built from `symfuse.device`. It runs with 256
+                threads a program.
+            programs: The number of programs: at most the context's `programs`, and at most
+                `128 // world_size`.
+            *args: The kernel's arguments after `frame`. Ints arrive as int64 and floats as fp32,
+                and neither causes a recompile.
+            agreed: Further values that the ranks must match in. Put here whatever decides a remote
+                address or the number of waits.
+            results: Contiguous tensors that the kernel writes. They become NaN if the call fails,
+                and the call bumps their version counters.
+            **constants: The `tl.constexpr` parameters, which are the kernel's last.
+
+        Raises:
+            UnsupportedDeviceError: The context's ranks are on several nodes.
         """
         results = [results] if isinstance(results, torch.Tensor) else results
         arguments = {"kernel": kernel, "programs": programs, "args": args, "agreed": agreed}
@@ -134,31 +195,51 @@ class Context:
         increment_version(results)
 
     def synchronize(self) -> None:
-        """Wait for the device's queued work, and raise if any call has failed on any rank."""
+        """Wait for the device's queued work, and then check that no call has failed.
+
+        Raises:
+            SymfuseError: A call has failed on any rank, or the context is closed.
+        """
         self._executor.synchronize()
 
     def raise_if_failed(self) -> None:
-        """Raise if any call has failed so far, on any rank. It does not wait for the device.
+        """Check that no call has failed so far, without waiting for the device.
 
-        A graph's replay runs no Python, so a call that fails in one just leaves NaN. Call this
-        once the replay's results have reached the host: if it returns, they are right.
+        A graph's replay runs no Python, so a call that fails in one just leaves NaN. Call this once
+        the replay's results have reached the host: if it returns, no call behind them has failed.
         Any thread may call it at any time.
+
+        Raises:
+            SymfuseError: A call has failed on any rank, or the context is closed.
         """
         self._executor.raise_if_failed()
 
     def survivors(self) -> list[int]:
-        """The ranks whose process has not died, or had not by the time that `close` returned."""
+        """Return the ranks whose process has not died, so that they can form a new context.
+
+        On a closed context, these are the ranks that were alive when `close` returned.
+        """
         dead = self._executor.find_dead()
         return [rank for rank in range(self.world_size) if rank not in dead]
 
     def stats(self) -> dict[str, dict[str, Any]]:
-        """Calls, bytes and paths taken, by operation. Graph replays are not counted."""
+        """Count this rank's calls so far. Graph replays are not counted.
+
+        Returns:
+            `{operation: {"calls": n, "bytes": n, "paths": {algorithm: n}}}`.
+        """
         return self._executor.stats()
 
     def close(self) -> None:
-        """Finish queued work and unmap the peers. Collective, and raises an unreported fault.
+        """Finish queued work, and unmap the peers' memory. Collective, and safe after a fault.
 
-        Heap tensors stay valid as ordinary tensors: the heap is freed with the last of them.
+        It waits for no dead rank, and not beyond `timeout` for any other. Heap tensors stay valid
+        as ordinary tensors: the heap is freed with the last of them. A graph that is replayed
+        afterwards gives NaN.
+
+        Raises:
+            SymfuseError: A call has failed, and nothing has reported it yet.
+            PeerTimeoutError: A rank is alive, but did not close its context.
         """
         self._close(quietly=False)
 

@@ -46,7 +46,17 @@ class ParallelLinear(nn.Module):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, ctx: Context) -> Self:
-        """A copy of this rank's `shard_range` of a whole layer, which may be on any device."""
+        """Make a layer from a copy of this rank's `shard_range` of a whole one.
+
+        A column-parallel layer divides the output features, and a row-parallel one the inputs.
+
+        Args:
+            linear: The whole layer, which may be on any device.
+            ctx: The context.
+
+        Raises:
+            TypeError: The layer has a LoRA or another adapter, which must be merged first.
+        """
         refuse_adapters("the layer", linear)
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear takes an nn.Linear, got {type(linear).__name__}")
@@ -106,26 +116,41 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
 
 
 class ColumnParallelLinear(ParallelLinear):
-    """From this rank's rows to all rows of its own output features. Calling it is collective.
+    """`all_gather_matmul` as an `nn.Module`. Calling it is collective.
 
-    `weight` is this rank's `[own features, in features]`. `bias` and `weight_scale` go with it.
+    It goes from this rank's rows to all rows of its own output features. It holds `weight` and
+    `bias` as parameters, and `weight_scale` as a buffer. Under autocast it casts as `nn.Linear`
+    does. An fp8 layer is frozen, and is not cast. For checkpoints, use `sharded_state_dict`.
+
+    Args:
+        weight: This rank's `[own features, in features]`.
+        ctx: The context.
+        bias: This rank's `[own features]`.
+        weight_scale: The scales of an fp8 `weight`.
     """
 
     _SPLIT = 0
 
     def forward(self, x: Tensor, **options: Any) -> Any:
-        """`options` are `all_gather_matmul`'s, such as `sizes` and `x_scales`."""
+        """Run the layer. `options` go to `all_gather_matmul`, such as `sizes` and `x_scales`."""
         return self._multiply(all_gather_matmul, x, options)
 
 
 class RowParallelLinear(ParallelLinear):
-    """From all rows of this rank's input features to its own rows. Calling it is collective.
+    """`matmul_reduce_scatter` as an `nn.Module`. Calling it is collective.
 
-    `weight` is this rank's `[out features, own features]`. `bias` is the same on all ranks.
+    It goes from all rows of this rank's input features to its own rows. Parameters, autocast and
+    checkpoints are as for `ColumnParallelLinear`.
+
+    Args:
+        weight: This rank's `[out features, own features]`.
+        ctx: The context.
+        bias: `[out features]`, the same on all ranks.
+        weight_scale: The scales of an fp8 `weight`.
     """
 
     _SPLIT = 1
 
     def forward(self, x: Tensor, **options: Any) -> Any:
-        """`options` are `matmul_reduce_scatter`'s, such as `norm_weight` and `residual`."""
+        """Run the layer. `options` go to `matmul_reduce_scatter`, such as `norm_weight`."""
         return self._multiply(matmul_reduce_scatter, x, options)

@@ -29,11 +29,15 @@ _WHOLE = {
 
 
 class MoE(nn.Module):
-    """`moe` behind a router, for inference. Calling it is collective.
+    """A router and `moe` as an `nn.Module`, for inference. Calling it is collective.
 
-    `router(x [tokens, hidden])` returns `(topk_ids, topk_weights)`. The other arguments are
-    `moe`'s. Without `max_tokens` the ranks agree on one in each call, which holds the host.
-    The experts are not parameters: `to` and `state_dict` leave them out.
+    The experts are not parameters, so `to` and `state_dict` leave them out. The arguments that are
+    not described here are those of `moe`.
+
+    Args:
+        router: A function from `x [tokens, hidden]` to `(topk_ids, topk_weights)`.
+        max_tokens: As for `moe`. Without it, the ranks agree on the longest batch in each call.
+            That costs an all-reduce and a wait for the device, and a graph cannot capture it.
     """
 
     def __init__(
@@ -61,10 +65,34 @@ class MoE(nn.Module):
         quant: QuantLike | None = None,
         weight_quant: str | None = None,
     ) -> "MoE":
-        """A replacement for `block`, with copies of this rank's experts and of all else in it.
+        """Make an expert-parallel replacement for a sparse MoE block of Transformers.
 
-        `block` may also be just the module of its experts. `weight_quant` is a format of
-        `quantize_experts`.
+        It copies this rank's experts and all else in the block to `ctx.device`, and keeps no
+        reference to the block. The result takes and returns what the block does.
+
+        - `DeepseekV3MoE`, `GraniteMoeMoE`, `MixtralSparseMoeBlock` and `Qwen3MoeSparseMoeBlock`
+          become one `moe` behind their router. Their shared expert runs while the tokens travel,
+          and `weight_quant` covers it.
+        - Any other block keeps its own code, with `moe` in the place of its experts. Its router,
+          shared experts, gates and norms stay as they are, in the attribute `block`.
+        - If a layer holds its experts itself, as Gemma 4's do, pass `layer.experts` and put the
+          result in its place.
+        - In Llama 4, which weights an expert's input, and in Ergo and Muse Spark, which normalise
+          its output, a token travels once for each of its experts.
+
+        Args:
+            block: A block of Transformers 5.17 or later, with plain weights, on any device.
+            ctx: The context.
+            max_tokens: As for the constructor.
+            quant: As for `moe`.
+            weight_quant: A format of `quantize_experts`, for the copied weights.
+
+        Raises:
+            TypeError: The experts are no stack of MLPs that drops no token, as in Doge, JetMoE,
+                NLLB-MoE, Switch Transformers and ViTPose. Or they have a forward hook or a LoRA
+                adapter, which must be merged first. One on a router or a shared expert is applied.
+            ValueError: The ranks cannot share the experts equally, or none of symfuse's activations
+                gives the values of the block's own.
         """
         from symfuse.api.transformers_experts import is_stack, read_mlp, read_stack
 
@@ -103,7 +131,7 @@ class MoE(nn.Module):
 
     @torch.no_grad()
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """`[..., hidden]`: this rank's tokens, which may be none."""
+        """Run the layer on this rank's tokens `[..., hidden]`, which may be none."""
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         return self._run(x, *self.router(x)).view(hidden_states.shape)
 

@@ -20,10 +20,30 @@ _Split = tuple[Tensor, int | None, _Shape]
 
 
 def sharded_state_dict(model: nn.Module) -> dict[str, Any]:
-    """`model.state_dict()`, with DTensors for the parallel layers. Collective.
+    """Return `model.state_dict()`, with DTensors for symfuse's parallel layers. Collective.
 
-    `torch.distributed.checkpoint` takes a plain tensor for a replica. With this dict it saves
-    every rank's shard, and loads them at any world size. The DTensors share the layers' memory.
+    Give this dict to `torch.distributed.checkpoint`, and never the model's own. That one holds this
+    rank's shards as plain tensors, which PyTorch takes for replicas: it would save one rank's, and
+    load it on all.
+
+    With this dict the checkpoint holds whole weights. They load at any world size, and into a model
+    of `nn.Linear`s too. The DTensors share the layers' memory, and `load_state_dict` takes them.
+
+    | Tensor | `ColumnParallelLinear` | `RowParallelLinear` |
+    |---|---|---|
+    | `weight` | `Shard(0)` | `Shard(1)` |
+    | `bias` | `Shard(0)` | `Replicate()` |
+    | `weight_scale`, one for the tensor | `Replicate()` | `Replicate()` |
+    | `weight_scale`, one for each row | `Shard(0)` | `Replicate()` |
+    | `weight_scale`, one for each block | `Shard(0)` | `Shard(1)` |
+
+    Args:
+        model: A module that has such layers, or is one.
+
+    Raises:
+        ValueError: A DTensor cannot describe a layer: its shards do not follow `shard_range` or cut
+            through a block of scales, or its replicated scales differ between ranks.
+        TypeError: FSDP or a parametrization has taken over a layer's weight.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

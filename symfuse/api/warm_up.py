@@ -12,9 +12,18 @@ _STEPS_PER_DOUBLING = 16
 
 
 def warm_up(step: Callable[[int], object], ctx: Context, *, max_rows: int) -> None:
-    """Call `step(rows)` for enough row counts to load every kernel that up to `max_rows` need.
+    """Load the kernels that serving will need, so that no request waits for a compilation.
 
-    Collective. `step` should make the calls that serving will, on tensors of the same kinds.
+    Collective. The first call that needs a kernel compiles it, or loads it from Triton's cache. The
+    number of rows picks the algorithm and the tile, so an operation has a few kernels. This calls
+    `step(rows)` from `max_rows` down, in steps of at most a sixteenth, which is every count up to
+    32. Then it synchronises.
+
+    Args:
+        step: A function of the number of rows. It should make the calls that serving will, with the
+            same dtypes and options, and with the same tensors on the heap.
+        ctx: The context that `step` uses.
+        max_rows: The most rows that serving will bring.
     """
     if not callable(step):
         raise TypeError(f"step must be a function of the number of rows, got {type(step).__name__}")

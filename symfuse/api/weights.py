@@ -21,10 +21,18 @@ WEIGHT_FORMATS = (
 
 
 def quantize_experts(weight: torch.Tensor, quant: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Plain weights `[E, N, K]` as the `(values, scales)` that `Experts` takes.
+    """Quantise the plain weights of a stack of experts, for `Experts`.
 
-    `quant` is "fp8_per_tensor", "fp8_per_channel", "fp8_per_block" (128 x 128),
-    "int8_per_tensor", "int8_per_channel" or "mxfp4".
+    Args:
+        weight: `[E, N, K]` in bf16, fp16 or fp32.
+        quant: `"fp8_per_tensor"`, `"fp8_per_channel"`, `"fp8_per_block"`, `"int8_per_tensor"`,
+            `"int8_per_channel"` or `"mxfp4"`. `Experts` describes these formats.
+
+    Returns:
+        `(values, scales)`, to be passed as `w1` and `w1_scale`, or as `w2` and `w2_scale`.
+
+    Raises:
+        UnsupportedDeviceError: The format is fp8, and the weight is on a GPU that has none.
     """
     check_tensor("weight", weight, None, dtypes=FLOATS)
     if weight.dim() != 3 or not weight.numel():

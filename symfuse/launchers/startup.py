@@ -27,14 +27,28 @@ def init(
     *,
     programs: int | None = None,
 ) -> Context:
-    """Return a context over all ranks of this job, under any launcher or alone.
+    """Join all ranks of this job in a context. Collective.
 
-    Unless `device` names the CPU or one GPU, local rank r takes GPU r modulo the number of visible
-    GPUs, or the CPU if there is none. The GPU becomes the current device.
+    It works under `symfuse run`, torchrun, mpirun and srun, and as a single rank under plain
+    `python`. It may be called again, before or after that context is closed.
 
-    If there is no default process group, this makes one. It is destroyed when the last context
-    that `init` returned on it closes.
-    The other arguments are `Context`'s; `timeout` also bounds the wait for the other ranks.
+    It uses the default process group if there is one. Otherwise it makes one, which lives until the
+    last context that `init` returned on it closes.
+
+    Args:
+        heap_size: As for `Context`.
+        device: By default, or with `"cuda"`, local rank `r` takes GPU `r` modulo the number of
+            visible GPUs. `"cuda:2"` or `2` names one GPU. The GPU becomes the current device. With
+            `"cpu"`, or by default if there is no GPU, the kernels run in Triton's interpreter.
+        timeout: As for `Context`. It also bounds the wait for the other ranks to start.
+        programs: As for `Context`.
+
+    Returns:
+        The context. Use it in a `with` block, or call its `close`.
+
+    Raises:
+        ValueError: The launcher's environment variables are incomplete, or contradict each other.
+        SymfuseError: Any of the errors of `Context`.
     """
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")

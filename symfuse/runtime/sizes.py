@@ -18,7 +18,16 @@ def next_power_of_2(count: int) -> int:
 
 
 def shard_range(rows: int, world_size: int, rank: int) -> tuple[int, int]:
-    """The rows `[start, stop)` that `rank` owns: ceil(rows / world_size) each, while they last."""
+    """Return the rows `(start, stop)` that a rank owns when the ranks divide `rows`.
+
+    Each rank gets `ceil(rows / world_size)` of them while they last, so late ranks may get none.
+    Every operation divides rows this way unless it is given `sizes`.
+
+    Args:
+        rows: The number of rows over all ranks.
+        world_size: The number of ranks.
+        rank: The rank, from 0 to `world_size - 1`.
+    """
     if rows < 0 or not 0 <= rank < world_size:
         raise ValueError(
             "shard_range needs rows >= 0 and 0 <= rank < world_size, "

@@ -15,14 +15,26 @@ OPTIONS = ("limit", "alpha", "beta", "gate_cap", "up_cap", "limit_after")
 
 @dataclass(frozen=True, repr=False)
 class Activation(Constant):
-    """A gated activation with options: `act(min(gate, limit)) * (clamp(up, ±limit) + beta)`.
+    """An expert's activation with options: `act(min(gate, limit)) * (clamp(up, ±limit) + beta)`.
+
+    Options need gated experts. Any object with the attributes `limit`, `alpha` and `beta` will do
+    in the place of an `Activation`.
+
+    | Model | Options |
+    |---|---|
+    | DeepSeek-V4, GLM-5 | `limit=L` |
+    | gpt-oss, MiniMax-M3 | `limit=7, alpha=1.702, beta=1` |
+    | Step-3.7 | `limit=L, limit_after=True` |
+    | Those that use SiTU | `gate_cap=b, up_cap=c` |
 
     Args:
-        name: "silu", "gelu", "gelu_tanh" or "relu2".
-        alpha: for "silu", which is then `gate * sigmoid(alpha * gate)`.
-        limit_after: the limit bounds `act(gate)` rather than `gate`.
-        gate_cap, up_cap: soft caps, `cap * tanh(x / cap)`, as in SiTU. The gate's bounds only the
-            factor `gate` of `act`, not the sigmoid's argument.
+        name: The function `act`: `"silu"`, `"gelu"` (with erf), `"gelu_tanh"` or `"relu2"`.
+        limit: A bound on the gate from above, and on `up` from both sides.
+        alpha: For `"silu"`, which is then `gate * sigmoid(alpha * gate)`.
+        beta: It is added to `up`, after the limit.
+        limit_after: Let the limit bound `act(gate)` rather than `gate`.
+        gate_cap: A soft cap. With it, `"silu"` is `cap * tanh(gate / cap) * sigmoid(gate)`.
+        up_cap: A soft cap, which turns `up` into `cap * tanh(up / cap)`.
     """
 
     name: str = "silu"

@@ -40,20 +40,32 @@ _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 class DispatchResult(NamedTuple):
-    tokens: torch.Tensor
-    """`[local experts, world_size * max_tokens, hidden]`, or packed `[rows, hidden]`.
+    """What `dispatch` returns. It unpacks into `tokens, scales, counts, handle`.
 
-    Rows past an expert's count are undefined.
+    Below, `E` is the number of this rank's experts, and `capacity` is `world_size * max_tokens`.
+
+    Attributes:
+        tokens: `[E, capacity, hidden]`. An expert's rows are in the order of source rank, then
+            token, and those past its count are undefined. In the packed layout it is
+            `[rows, hidden]`: the experts follow each other, and each starts at a multiple of 128
+            rows. `rows` is `capacity * min(top_k, E) + 127 * E`, rounded up to such a multiple.
+        scales: For quantised tokens, an fp32 scale for each row or for each 128 of its elements. In
+            the packed layout the latter are column-major.
+        counts: int32 `[E]`, on the device: each expert's number of rows.
+        handle: What `combine` needs to send the results back.
     """
+
+    tokens: torch.Tensor
     scales: torch.Tensor | None
-    """The tokens' scales, or None if they are not quantised."""
     counts: torch.Tensor
-    """`[local experts]`, int32, on the device."""
     handle: DispatchHandle
 
     @property
     def expert_ids(self) -> torch.Tensor | None:
-        """If packed, each row's local expert or -1: DeepGEMM's `m_indices`. int32 `[rows]`."""
+        """In the packed layout, int32 `[rows]`: each row's expert among this rank's, or -1.
+
+        These are DeepGEMM's `m_indices`.
+        """
         return self.handle._expert_ids
 
 

@@ -19,22 +19,74 @@ _WORDS = torch.int32  # Eight 4-bit values each, as INT4 checkpoints have them.
 
 
 class Experts(Composite):
-    """`E` MLPs from `D` to `I` channels and back: `act(x @ w1.T + w1_bias) @ w2.T + w2_bias`.
+    """The weights of `E` expert MLPs, each from `D` channels to `I` and back.
 
-    It refers to the tensors that it is given, so calls see any update of them.
+    ```text
+    h = act(x @ w1[:I].T) * (x @ w1[I:].T)  # gated; without a gate, act(x @ w1.T)
+    y = h @ w2.T
+    ```
+
+    Each size is from 1 to 32768. The object refers to your tensors, so calls see any update of
+    them. A tensor that is not contiguous or not 16-byte aligned is copied in every call, which is
+    slow and gets a warning.
+
+    The dtype of a weight `[E, N, K]` and the shape of its scale give its format. Scales multiply,
+    and divisions in shapes round up. Plain weights, in bf16, fp16 or fp32, have no scales, and need
+    tokens of the same dtype.
+
+    | Format | Values | Scales | Its input becomes |
+    |---|---|---|---|
+    | `fp8_per_tensor` | e4m3 | fp32 `[E]` | `fp8_per_token` |
+    | `fp8_per_channel` | e4m3 | fp32 `[E, N, 1]` | `fp8_per_token` |
+    | `fp8_per_block` | e4m3 | fp32 `[E, N / 128, K / 128]` | `fp8_per_group` |
+    | `int8_per_tensor` | int8 | fp32 `[E]` | `int8_per_token` |
+    | `int8_per_channel` | int8 | fp32 `[E, N, 1]` | `int8_per_token` |
+    | `mxfp4` | e2m1 | e8m0 or uint8 `[E, N, K / 32]` | unchanged |
+    | nvfp4 | e2m1 | e4m3fn `[E, N, K / 16]`, and a global scale | unchanged |
+    | INT4 | `code - 8` | bf16, fp16 or fp32 `[E, N, K / G]` | unchanged |
+
+    - e4m3 must be the device's own, or a call raises `UnsupportedDeviceError`: gfx942 takes
+      e4m3fnuz, and sm_80 takes none.
+    - `fp8_per_block`'s scales are DeepSeek's `weight_scale_inv`. Where `I` is no multiple of 128,
+      scales that cover the gate and up apart differ from those that cover the joined `w1`. Either
+      is taken, by its number of rows. If the two numbers are equal, the scales are read as joined,
+      with a warning: use `from_parts` for the other kind.
+    - 4-bit values are packed in uint8 `[E, N, K / 2]`, with the first element in the lowest bits,
+      and their scales are row-major. INT4 may also be int32 `[E, N, K / 8]`, and its group `G` is
+      32, 64 or 128. The kernels decode all of these to the dtype of the tokens.
+
+    The GEMMs sum in fp32, or exactly in int32. `h` is rounded to the result's dtype before it is
+    smoothed and quantised. A call always gives the same bits, but tiles follow the number of rows,
+    so another batch size may change a row's last bits. Hopper's fp8 units keep fewer bits of a
+    running sum than fp32. `fp8_per_block` moves that sum to fp32 every 128 elements, and the other
+    fp8 formats once for each expert, like cuBLAS's fast accumulation.
 
     Args:
         w1: `[E, 2I, D]` with the gate first, or `[E, I, D]` without a gate.
-        w2: `[E, D, I]`. Both are bf16, fp16, fp32, e4m3, int8, or 4 bits packed in uint8 or int32.
-        w1_scale, w2_scale: for weights `[E, N, K]`. e4m3 and int8 take fp32 `[E]` or `[E, N, 1]`,
-            e4m3 also `[E, N / 128, K / 128]`. 4 bits take `[E, N, K / group]`, whose type gives
-            the format: e8m0 for mxfp4, e4m3 for nvfp4, and a plain float for INT4.
-        activation: "silu", "gelu", "gelu_tanh", "relu2", or an `Activation`.
-        w1_smooth, w2_smooth: `[E, 1, D]` and `[E, 1, I]`. Each multiplies its GEMM's input
-            before that is quantised.
-        w1_bias, w2_bias: `[E, N]`.
-        w1_global_scale, w2_global_scale: nvfp4's, which divide. fp32 `[E]`, or for a gate and up
-            with one each, `[E, 2]`.
+        w2: `[E, D, I]`, in the dtype of `w1`.
+        w1_scale: The scales of a quantised `w1`.
+        w2_scale: The scales of a quantised `w2`.
+        activation: `"silu"`, `"gelu"` (with erf), `"gelu_tanh"`, `"relu2"`, or an `Activation`.
+        w1_smooth: `[E, 1, D]`, factors on `x`. They apply in fp32, before it is quantised.
+        w2_smooth: `[E, 1, I]`, the same for `h`.
+        w1_bias: `[E, N]`, which is added to the first GEMM's result in fp32.
+        w2_bias: `[E, D]`, the same for the second GEMM.
+        w1_global_scale: For nvfp4, fp32 `[E]`, or `[E, 2]` if the gate and up have one each. **It
+            divides**, as compressed-tensors' `weight_global_scale` does. For ModelOpt's
+            `weight_scale_2`, pass the reciprocal.
+        w2_global_scale: fp32 `[E]`, the same for `w2`.
+
+    Attributes:
+        count (int): `E`.
+        hidden (int): `D`.
+        intermediate (int): `I`.
+        gated (bool): Whether `w1` has a gate.
+        activation (str | Activation): Its name, or an `Activation` if it has options.
+        dtype (torch.dtype): The weights' dtype.
+        device (torch.device): The weights' device.
+
+    Raises:
+        ValueError: The shapes do not fit each other, or the scales fit no format.
     """
 
     def __init__(
@@ -77,10 +129,20 @@ class Experts(Composite):
         activation: str | Activation = "silu",
         device: DeviceLike = None,
     ) -> Self:
-        """Gated experts from a checkpoint's three projections, each with scales of its own.
+        """Make gated experts from a checkpoint that stores the gate, up and down apart.
 
-        Each argument is a stack with the expert first, or a list with a tensor for each expert.
-        They are copied as they are, never dequantised, to `device` or else to where they lie.
+        Each tensor argument is a stack with the expert first, or a list with a tensor for each
+        expert. Each projection has its own `_scale`, `_global_scale` and `_bias`, which mean what
+        they do in the constructor. The parts are copied in the dtype that they came in, so a rank
+        never holds a dequantised copy, and later changes of them do not reach the result.
+
+        Args:
+            gate: `[I, D]` for each expert. If the gate and up are interleaved, as in gpt-oss, pass
+                `w[:, 0::2]` here and `w[:, 1::2]` as `up`.
+            up: `[I, D]` for each expert.
+            down: `[D, I]` for each expert.
+            activation: As for the constructor.
+            device: Where the copies go. By default they stay where the parts are.
         """
         to = None if device is None else resolve_device(device)
         w1: Any = join(to, gate=gate, up=up)

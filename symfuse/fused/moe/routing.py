@@ -83,7 +83,10 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DispatchHandle(Composite):
-    """What `combine` needs to undo a `dispatch`. It is opaque, and may be used more than once."""
+    """The routes and the weights of a `dispatch`, which `combine` needs to undo it.
+
+    It is opaque, stays valid across other calls, and may be used more than once.
+    """
 
     _context: str
     _call: CallNumber | None
@@ -155,10 +158,20 @@ def moe_heap_size(
     top_k: int,
     dtype: torch.dtype = torch.bfloat16,
 ) -> int:
-    """The `heap_size`, in bytes, for `moe`, `dispatch` and `combine` with these sizes.
+    """Return the `heap_size`, in bytes, that suits `moe`, `dispatch` and `combine`.
 
-    Its workspace takes `max_tokens` from every rank in one round, or is the largest there is. Any
-    number of layers share it. A smaller heap is slower, and is refused if one token does not fit.
+    Tokens stream through the heap's workspace, so any number of layers share it. At this size the
+    workspace takes `max_tokens` from every rank in one round, or has stopped growing, as it does at
+    a heap of 256 MiB. A smaller heap is slower, and raises `HeapExhaustedError` if it cannot hold
+    one token from every rank.
+
+    Args:
+        world_size: The number of ranks, up to 16.
+        max_tokens: The most tokens that a rank may bring.
+        hidden: The length of a token.
+        num_experts: The routed experts of all ranks together.
+        top_k: The experts that each token chooses.
+        dtype: The tokens' dtype: bf16, fp16 or fp32.
     """
     check_count("world_size", world_size, layout.MAX_RANKS)
     check_count("hidden", hidden, MAX_HIDDEN)

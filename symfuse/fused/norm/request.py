@@ -26,14 +26,19 @@ from symfuse.runtime.calls import (
 
 @dataclass(frozen=True, slots=True)
 class NormResult:
+    """What a fused norm returns. It is no tuple: read its fields by name.
+
+    Attributes:
+        values: The normalised rows, quantised if the call has `quant`.
+        scales: Their scales, or None without `quant`.
+        residual: The sum over the ranks plus the residual, which is the next layer's residual.
+        normed: With `keep_normed`, the rows of `values` before quantisation.
+    """
+
     values: torch.Tensor
-    """The normalised rows, quantised if asked."""
     scales: torch.Tensor | None
-    """None without quantisation."""
     residual: torch.Tensor
-    """The sum over ranks plus the residual: the next layer's residual."""
     normed: torch.Tensor | None = None
-    """With `keep_normed`, the rows of `values` before quantisation."""
 
 
 class NormRequest(Request):

@@ -117,16 +117,32 @@ _STATIC = tuple(name for name, entry in _FORMATS.items() if entry.format.is_stat
 
 @dataclass(frozen=True, eq=False)
 class Quant(Composite):
-    """A quantisation format with its options. Where no option is needed, the name will do.
+    """A quantisation format with options. Where no option is needed, its name will do.
 
     Args:
-        scale: fp8_static's dequantisation scale, or nvfp4's global scale (default 1). A float, or
-            a one-element fp32 tensor that is read on the device.
-        layout: of the scales. "column_major" for fp8_per_group; "swizzled" (128 x 4) or
-            "swizzled_8x4" for MX and nvfp4.
-        ue8m0: fp8_per_group's scales are rounded up to powers of two, and packed four to an int32.
-        dtype: the e4m3 of an fp8_* format, if not the device's own.
-        group: the values that share one of fp8_per_group's scales, if not 128.
+        name: One of the formats that `quantize` lists.
+        scale: The step of `fp8_static`, which needs one, or the global scale of `nvfp4`, by default
+            1. It is a float from `2**-96` to `2**96`, or a one-element fp32 tensor in that range,
+            which is read on the device. For `fp8_static` such a tensor is itself returned as the
+            scales, which saves a launch.
+        layout: How the scales lie in memory.
+
+            - `"row_major"` serves every format.
+            - `"column_major"`, for `fp8_per_group`, has the same shape with stride 1 between rows.
+            - `"swizzled"`, for `mxfp8`, `mxfp4` and `nvfp4`, is cuBLAS's order of 128 x 4 tiles.
+              The scales are `[rows rounded up to 128, groups rounded up to 4]`, padded with zeros.
+            - `"swizzled_8x4"` rounds the rows up to 8 instead. These are FlashInfer's row-major 8 x
+              4 tiles, which its GEMMs take for small batches.
+        ue8m0: For `fp8_per_group`, round the steps up to powers of two. Their biased exponents are
+            packed four to an int32, the first in the low byte. In `"column_major"`, the columns are
+            the number of rows apart, rounded up to 4.
+        dtype: For `fp8_*`, `torch.float8_e4m3fn` or `torch.float8_e4m3fnuz` in the place of the
+            device's own e4m3.
+        group: For `fp8_per_group`, 16, 32, 64 or 256 elements to a scale in the place of 128. The
+            experts, `dispatch` and the GEMMs take only 128.
+
+    Raises:
+        ValueError: The name is unknown, or the format does not have one of the options.
     """
 
     name: str
@@ -218,7 +234,12 @@ def _resolve(
 
 
 def is_supported(device: DeviceLike = None, quant: QuantLike | None = None) -> bool:
-    """Whether symfuse runs on `device` (by default where `init` would), with `quant` if given."""
+    """Return whether symfuse runs on a device. It needs no context, and meets no peer.
+
+    Args:
+        device: By default the current GPU, or the CPU if there is none.
+        quant: A format that the device must support too.
+    """
     try:
         arch = arch_of(resolve_device(device))
         if quant is not None:

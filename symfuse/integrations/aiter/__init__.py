@@ -1,4 +1,8 @@
-"""AITER's communication and shared-expert interface, so that a program ports by its import line."""
+"""AITER's names and signatures over symfuse, so that a program ports by its import line.
+
+It needs neither AITER nor Iris. Inputs need not be on the heap, and results are ordinary tensors.
+Calls are queued on the current stream, and do not hold the host.
+"""
 
 from symfuse.integrations.aiter.comms import (
     IrisCommContext,

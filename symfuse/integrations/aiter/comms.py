@@ -47,9 +47,19 @@ class _Iris:
 
 
 class IrisCommContext:
-    """`symfuse.init` for a `with` block. All of `heap_size` is for tensors.
+    """A `with` block that calls `symfuse.init`, and closes the context at its end. Collective.
 
-    Within the block, `context` is the `symfuse.Context`.
+    Its tensors stay valid after the block.
+
+    Args:
+        heap_size: The bytes for your tensors. symfuse adds its workspace to them.
+
+    Attributes:
+        cur_rank (int): This rank.
+        num_ranks (int): The number of ranks.
+        context (Context): The `symfuse.Context`, within the block.
+        iris_ctx (Any): What programs use of an Iris instance: `empty`, `zeros`, `ones`, `barrier`,
+            `cur_rank`, `num_ranks` and `heap_bases`. Allocation is collective.
     """
 
     def __init__(self, heap_size: int = 1 << 30) -> None:
@@ -71,10 +81,11 @@ class IrisCommContext:
 
     @property
     def is_initialized(self) -> bool:
+        """Whether the `with` block is open."""
         return self.context is not None
 
     def get_heap_bases(self) -> Tensor:
-        """Every rank's heap, at the address that this rank's kernels use."""
+        """Return the address of every rank's heap, as this rank's kernels see it."""
         _context(self)
         return self.iris_ctx.heap_bases
 
@@ -102,7 +113,17 @@ def calculate_heap_size(
     all_gather: bool = True,
     overhead_factor: float = 1.2,
 ) -> int:
-    """The bytes of an `[M, N]` input and of every buffer that the fused operation takes."""
+    """Return the bytes of an `[M, N]` input and of every buffer that the fused operation takes.
+
+    Args:
+        M: The input's rows.
+        N: Their length.
+        dtype: The input's dtype.
+        world_size: The number of ranks, by default that of the default process group.
+        quant_mode: `"none"` or `"fp8_per_token"`.
+        all_gather: Count the buffer of the gathered rows too.
+        overhead_factor: A factor on the sum.
+    """
     if world_size is None and not dist.is_initialized():
         raise RuntimeError("there is no default process group, so world_size is needed")
     _, rows = shard_range(M, dist.get_world_size() if world_size is None else world_size, 0)
@@ -119,7 +140,11 @@ def reduce_scatter(
     group_size_m: int = 8,
     num_sms: int = 256,
 ) -> Tensor:
-    """This rank's rows of the sum. The tiling hints are ignored."""
+    """Sum `input_tensor` over the ranks, and return this rank's rows. Collective.
+
+    The ranks must divide the rows evenly. `ctx` is required, and the arguments after it are
+    ignored.
+    """
     found = _context(ctx)
     sizes = [len(input_tensor) // found.world_size] * found.world_size
     return collectives.reduce_scatter(input_tensor, found, sizes=sizes)
@@ -133,7 +158,10 @@ def all_gather(
     group_size_m: int = 8,
     num_sms: int = 256,
 ) -> Tensor:
-    """All ranks' rows. The tiling hints are ignored."""
+    """Return the rows of all ranks' `input_shard`, which have one shape. Collective.
+
+    `ctx` is required, and the arguments after it are ignored.
+    """
     return collectives.all_gather(input_shard, _context(ctx))
 
 
@@ -151,10 +179,26 @@ def reduce_scatter_rmsnorm_quant_all_gather(
     *,
     return_scales: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """This rank's normalised rows in fp32, or else in fp8, and then all rows if they are gathered.
+    """Run `symfuse.reduce_scatter_rmsnorm`, with AITER's arguments and results. Collective.
 
-    `return_scales` adds a fourth result: the fp32 `[rows, 1]` scales of the gathered rows, or
-    without a gather of this rank's.
+    Args:
+        input_tensor: `[M, N]`, this rank's term. The ranks must divide `M` evenly.
+        gamma: `[N]`, the norm's weight.
+        epsilon: It is added to the mean square.
+        ctx: The open context, which is required.
+        quant_mode: `"none"` or `"fp8_per_token"`. fp8 is e4m3fn, unless `fp8_out` is e4m3fnuz.
+        do_allgather: Gather all ranks' rows.
+        rs_buffer: A tensor for this rank's rows of the sum.
+        norm_buffer: A tensor for its normalised rows.
+        fp8_out: A tensor for its quantised rows.
+        gather_out: A tensor for the gathered rows.
+        return_scales: Add a fourth result: the fp32 `[rows, 1]` scales of the gathered rows, or
+            without a gather those of this rank's.
+
+    Returns:
+        `(normalised shard, fp8 shard, gathered rows)`. One of the two shards is None, as
+        `quant_mode` says, and so are the gathered rows without a gather. The normalised shard is
+        fp32, but has been rounded to the input's dtype.
     """
     found, x = _context(ctx), input_tensor
     with found._executor.refusing("reduce_scatter_rmsnorm"):

@@ -20,6 +20,12 @@ from symfuse.runtime.sizes import ceil_div, shard_range
 
 
 class QuantType(enum.IntEnum):
+    """The format of the weights of `fused_moe_dp_share_expert`.
+
+    `per_Tensor` and `per_Token` take fp8 or int8 weights, and `per_1x128` and `per_128x128` take
+    fp8. `per_1x32` takes MXFP4 with row-major scales, and leaves the activations unquantised.
+    """
+
     No = 0
     per_Tensor = 1  # noqa: N815
     per_Token = 2  # noqa: N815
@@ -29,11 +35,14 @@ class QuantType(enum.IntEnum):
 
 
 class ActivationType(enum.IntEnum):
+    """The activation of `fused_moe_dp_share_expert`. `Gelu` is the one with erf."""
+
     Silu = 0
     Gelu = 1
 
 
 def get_dp_shared_expert_token_range(token_num: int, dp_size: int, rank: int) -> tuple[int, int]:
+    """Return the tokens `(start, stop)` that a rank computes, as `symfuse.shard_range` does."""
     return shard_range(token_num, dp_size, rank)
 
 
@@ -124,11 +133,36 @@ def fused_moe_dp_share_expert(
     *,
     is_shuffled: bool | None = None,
 ) -> Tensor:
-    """Add all experts' outputs for this rank's tokens into those rows of `moe_buf`, or of zeros.
+    """Run all experts on this rank's tokens, and add their sum into those rows of `moe_buf`.
 
-    `a1_scale` and `a2_scale` are smoothing factors. If `hidden_states` is quantised already,
-    `a1_scale` holds its scales instead. `is_shuffled` states the weights' layout. Without it, each
-    weight's attribute of that name does, which `nn.Parameter`, `to` and `detach` lose.
+    It needs no context, and meets no peer. `block_size_M` and `moe_sorting_dispatch_policy` are
+    ignored. `doweight_stage1` has no effect, since every expert's weight is 1.
+
+    Args:
+        hidden_states: `[M, D]`, the tokens of all ranks.
+        w1: The first GEMM's weights, as for `symfuse.Experts`.
+        w2: The second GEMM's.
+        activation: The activation.
+        quant_type: The weights' format.
+        w1_scale: The scales of a quantised `w1`.
+        w2_scale: The scales of a quantised `w2`.
+        a1_scale: Smoothing factors `[E, 1, D]`. If `hidden_states` is fp8 or int8, its scales.
+        a2_scale: Smoothing factors `[E, 1, I]`.
+        dtype: The result's dtype, by default that of `moe_buf` or else of `hidden_states`.
+        dp_size: The number of ranks that divide the tokens.
+        dp_rank: This rank.
+        moe_buf: `[M, D]`, by default zeros.
+        is_shuffled: Whether the weights are in AITER's shuffled layout. By default each weight's
+            attribute of this name says so. **`nn.Parameter`, `to` and `detach` lose that
+            attribute**, and such weights give wrong results unless you pass True. Shuffled weights
+            are copied back to row-major in every call, so plain ones are faster.
+
+    Returns:
+        `moe_buf`.
+
+    Raises:
+        ValueError: The call has `expert_mask`, `num_local_tokens`, a static activation scale or
+            shuffled MXFP4, none of which is supported.
     """
     x, quant_type = hidden_states, QuantType(int(quant_type))
     for name, given in (("expert_mask", expert_mask), ("num_local_tokens", num_local_tokens)):

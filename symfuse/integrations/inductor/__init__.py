@@ -28,9 +28,32 @@ def _served_groups() -> dict[str, str]:
 
 
 class FusionPass(torch_private.CustomGraphPass):  # type: ignore[misc]
-    """Turns an all-reduce on a "symfuse" group, and the norm after it, into `all_reduce_rmsnorm`.
+    """An Inductor pass that turns an all-reduce and the norm after it into `all_reduce_rmsnorm`.
 
-    `torch.compile(model, options={"post_grad_custom_post_pass": FusionPass()})`
+    Give it to `torch.compile` as `options={"post_grad_custom_post_pass": FusionPass()}`. The model
+    needs no change, but its group must be one of the `"symfuse"` backend. The pass finds these
+    steps, with conversions and views that keep rows whole between them:
+
+    1. A `SUM` in bf16, fp16 or fp32, by `dist.all_reduce`, a functional collective or DTensor.
+    2. Optionally, the addition of a residual of the same shape and dtype. It may differ between
+       ranks.
+    3. An RMSNorm with a weight: `F.rms_norm`, `nn.RMSNorm`, Llama's, Gemma's, or another that
+       multiplies by `rsqrt` or divides by `sqrt`.
+    4. Optionally, `(y / scale).clamp(-448, 448).to(e4m3)`, or the same with `1 / scale`. The scale
+       is one number, or `(amax / 448).clamp(min=1 / (448 * 512))` of each row or each 128 elements.
+       Any other quantisation stays behind the fused norm.
+
+    Results round as the fused operation does, so their last bits may change. An all-reduce is left
+    alone in these cases:
+
+    - Both the bare sum and the sum with the residual are used.
+    - The model keeps a 16-bit sum's new residual, or its norm, in fp32. PyTorch 2.11 erases a
+      conversion to 16 bits that is followed by one back to fp32, so there a model that adds its
+      residuals in fp32 looks like this too.
+    - The residual or the weight needs a later collective.
+    - The norm is not over the whole last dimension.
+
+    The logger `symfuse.integrations.inductor` gives each graph's count of fusions at `INFO`.
     """
 
     def __call__(self, graph: Graph) -> None:

@@ -14,7 +14,10 @@ from symfuse.runtime.device.link import Link, channel_of, pick, pointer_at
 
 @triton.jit
 def on_peer(link: Link, pointer: tl.tensor, peer: tl.tensor) -> tl.tensor:
-    """`peer`'s counterpart of a 16-byte aligned pointer into this rank's heap."""
+    """Return rank `peer`'s counterpart of a 16-byte aligned pointer into this rank's heap.
+
+    Add offsets afterwards, and use the result only while the link is `healthy`.
+    """
     address = pointer.to(tl.int64) - link.frame.heap + pick(link.frame.heaps, peer)
     return pointer_at(address, pointer.dtype.element_ty)
 

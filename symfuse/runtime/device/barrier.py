@@ -17,10 +17,11 @@ from symfuse.runtime.device.target import drain_stores
 
 @triton.jit
 def barrier(link: Link) -> Link:
-    """Order what this program did before against what its peer programs do after, and the reverse.
+    """Wait for the peer programs, and return the next link.
 
-    It says nothing of other programs' work in this kernel. It does prove that each peer's
-    earlier work on the stream has finished. One trip and one fence.
+    It orders what this program did before against what its peer programs do after, and the reverse.
+    It says nothing of other programs' work in this kernel. It does prove that each peer's earlier
+    work on the stream has finished. It costs one trip and one fence.
     """
     if healthy(link):
         drain_stores(link.frame.arch)

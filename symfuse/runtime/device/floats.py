@@ -10,7 +10,10 @@ import triton.language as tl
 
 @triton.jit
 def widen(block: tl.tensor) -> tl.tensor:
-    """16-bit floats as fp32. Other types stay as they are."""
+    """Convert 16-bit floats to fp32. Other types stay as they are.
+
+    Triton's interpreter gets bf16 arithmetic and casts wrong, and this and `narrow` do not.
+    """
     if block.dtype == tl.bfloat16:
         block = (block.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif block.dtype == tl.float16:
@@ -20,7 +23,7 @@ def widen(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(block: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """Undo `widen`, rounding to nearest even."""
+    """Convert a block from `widen` back to `DTYPE`, to nearest even. `ARCH` is `frame.arch`."""
     if DTYPE == tl.bfloat16 and ARCH.backend == "cpu":
         bits = block.to(tl.int32, bitcast=True)
         rounded = tl.where(block != block, 0x7FFF, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)

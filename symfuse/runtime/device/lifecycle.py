@@ -17,7 +17,10 @@ _BAD_VALUE = tl.constexpr(Fault.BAD_VALUE.value)
 
 @triton.jit
 def begin(frame: Frame) -> Link:
-    """Claim this program's channel. Its state is in device memory, so graph replay advances it."""
+    """Start a program, and return its first link. Call it before any memory access.
+
+    It claims the program's channel, whose state is in device memory, so graph replay advances it.
+    """
     await_stream(frame.arch)
     own = channel_words(frame, frame.signal) + layout.STATE
     state = tl.atomic_or(own, layout.BUSY, sem="relaxed", scope="sys")
@@ -38,7 +41,10 @@ def begin(frame: Frame) -> Link:
 
 @triton.jit
 def finish(link: Link) -> None:
-    """Give the channel back. After a fault, make it sticky and turn the results into NaN."""
+    """End a program. Call it last in every program, with the latest link.
+
+    It gives the channel back. After a fault, it fails the context and turns the results into NaN.
+    """
     frame = link.frame
     if frame.program.pools_channels:
         link = barrier(

@@ -63,7 +63,7 @@ class Link(NamedTuple):
 
 @triton.jit
 def healthy(link: Link) -> tl.tensor:
-    """Whether every wait so far has succeeded. If not, the program must leave its peers alone."""
+    """Whether every wait so far has succeeded. Guard every access through `on_peer` with it."""
     return link.verdict == 0
 
 

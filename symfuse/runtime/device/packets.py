@@ -75,11 +75,21 @@ def exchange_packets(
     receive_counts: tl.tuple,
     OP: tl.constexpr = None,
 ) -> tuple[Link, tl.tuple | tl.tensor]:
-    """Send `blocks[p]` to each rank `p`, and return the block that each rank sent to this one.
+    """Send a block to each peer program, and receive one from each, in one trip with no fence.
 
-    Only the first `send_counts[p]` elements travel, and `receive_counts[p]` must be what rank
-    `p` sends. Blocks are 1-D, and hold from 8 bytes per thread up to 16 KiB. With `OP`, the result
-    is their reduction.
+    This is the LL (low-latency) protocol. It needs no heap tensor, and orders no other memory.
+
+    Args:
+        link: The latest link.
+        blocks: A block for each rank. They are 1-D and alike, of 2, 4, 8 or 16 KiB.
+        send_counts: For each rank, how many of its block's first elements travel.
+        receive_counts: For each rank, the count that it sends to this one.
+        OP: `"sum"`, `"avg"`, `"min"` or `"max"`, to reduce the blocks that arrive. That runs in
+            rank order, and rounds once.
+
+    Returns:
+        The next link, and a block from each rank or with `OP` their reduction. A peer's block is
+        zero beyond its count, and all blocks are zero after a fault.
     """
     frame, ranks = link.frame, team_ranks(link.frame)
     WORDS: tl.constexpr = to_words(blocks[0]).shape[0]
