@@ -78,7 +78,10 @@ class Context:
         if group is None and (group := dist.group.WORLD) is None:
             raise ValueError("there is no default process group: symfuse.init() makes one")
         if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"group must be a process group that has this rank, got {group!r}")
+            raise TypeError(
+                f"group must be a process group that has this rank, got {group!r}: "
+                "make the context on the group's own ranks only"
+            )
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
         meeting = Rendezvous(group, timeout)

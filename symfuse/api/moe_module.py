@@ -108,7 +108,8 @@ class MoE(nn.Module):
         each, left = divmod(len(stack.down), ctx.world_size)
         if left:
             raise ValueError(
-                f"{ctx.world_size} ranks cannot share {len(stack.down)} experts equally"
+                f"{ctx.world_size} ranks cannot share {len(stack.down)} experts equally: "
+                "use a number of ranks that divides them"
             )
         experts = stack.copy(
             slice(ctx.rank * each, (ctx.rank + 1) * each), ctx.device, weight_quant

@@ -72,7 +72,8 @@ def _as_dtensors(ctx: Context, layers: _Layers) -> dict[int, Tensor]:
             if weight is None or isinstance(weight, DTensor):
                 raise TypeError(
                     f"FSDP or a parametrization has taken over {name}'s weight, so "
-                    "sharded_state_dict cannot tell which part of the whole it is"
+                    "sharded_state_dict cannot tell which part of the whole it is: "
+                    "keep the parallel layers out of it, or save each rank's own state_dict()"
                 )
     own = [[*layer.weight.shape, *_scale_shape(layer)] for layer in layers.values()]
     shapes = _gathered(torch.tensor(own, device=ctx.device), ctx).transpose(0, 1).tolist()

@@ -129,7 +129,8 @@ def _activation(module: nn.Module, function: Gated) -> Activation:
 def _unknown_activation(module: nn.Module) -> ValueError:
     function = getattr(module, "act_fn", "its own")
     return ValueError(
-        f"symfuse does not have the activation of {type(module).__name__}: {function}"
+        f"symfuse does not have the activation of {type(module).__name__}: {function}. "
+        "Keep this block, or run its experts yourself between dispatch and combine"
     )
 
 

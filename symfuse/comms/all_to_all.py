@@ -171,7 +171,10 @@ class AllToAll(AlongDim):
                 f"recv_sizes[{rank}] is {receives[rank]}, but x has {joined} along concat_dim"
             )
         if not self.transposes and sends[rank] != receives[rank]:
-            raise ValueError(f"send_sizes[{rank}] and recv_sizes[{rank}] must be equal")
+            raise ValueError(
+                f"send_sizes[{rank}] and recv_sizes[{rank}] must be equal: "
+                "they are the part that this rank keeps"
+            )
         return sends, receives
 
     def check(self) -> None:

@@ -26,7 +26,10 @@ class Launch(Request):
             if buffer.device != self.group.device:
                 raise ValueError(f"every tensor must be on {self.group.device}")
             if buffer.lazy or buffer.dtype not in TRITON_TYPES:
-                raise TypeError(f"a kernel cannot take a {buffer}, or a conjugated or negated view")
+                raise TypeError(
+                    f"a kernel cannot take a {buffer}, or a conjugated or negated view: "
+                    "pass a plain tensor of a dtype that Triton has"
+                )
         for result in self.results:
             check_tensor("a result", result, self.group.device)
             if not result.is_contiguous():

@@ -130,7 +130,8 @@ class Transpose(Algorithm[Transposition]):
         unit = job.unit_bytes
         if (longest := job.longest_bytes // unit) >= 2**31:
             raise ValueError(
-                f"with concat_dim, a part of these shapes must be under {2 * unit} GiB"
+                f"with concat_dim, a part of these shapes must be under {2 * unit} GiB: "
+                "split x into several calls"
             )
         x, out = job.x.runs(unit), job.out.runs(unit)
         schedule, itemsize = stream_schedule(plan.comm, longest, unit), x.data.itemsize

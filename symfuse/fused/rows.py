@@ -76,7 +76,10 @@ def planes_of(rows: Rows, fmt: Format | None) -> tuple[Rows, ...]:
         return (rows,)
     packed = 8 // fmt.element.bits
     if rows.width % packed:
-        raise ValueError(f"fp4 packs two values to a byte, so a row of {rows.width} does not fit")
+        raise ValueError(
+            f"fp4 packs two values to a byte, so a row of {rows.width} does not fit: "
+            "pad it to an even length"
+        )
     values = replace(rows, width=rows.width // packed, block=rows.block // packed, itemsize=1)
     if fmt.is_static:
         return (values,)

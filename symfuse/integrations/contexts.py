@@ -44,7 +44,9 @@ class _OnOneNode(Context):
 
 
 def _say_why_not(reason: str) -> None:
-    _logger.warning("symfuse leaves this group to its usual backend: %s", reason)
+    _logger.warning(
+        "symfuse leaves this group to its usual backend: %s. `symfuse doctor` tells more", reason
+    )
 
 
 def open_context(

@@ -34,7 +34,8 @@ def context(name: str) -> Context:
     if name.startswith(GROUP_PREFIX):
         return group_context(torch_private.resolve_group(name.removeprefix(GROUP_PREFIX)))
     raise SymfuseError(
-        f"no context has the name {name!r}: a compiled graph does not keep one alive"
+        f"no context has the name {name!r}: a compiled graph does not keep one alive, "
+        "so hold on to the context while you use the graph"
     )
 
 

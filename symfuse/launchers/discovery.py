@@ -42,7 +42,8 @@ def discover() -> Placement:
         for launcher in around:
             if launcher.fewest_ranks() > 1 or (launcher is around[0] and not launcher.world_size):
                 _logger.warning(
-                    "symfuse: this process runs alone, though %s may have started others (%s)",
+                    "symfuse: this process runs alone, though %s may have started others (%s). "
+                    "If it has, set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or use torchrun",
                     *(launcher.name, launcher.quote()),
                 )
                 break
@@ -61,7 +62,10 @@ def read_text(variable: str, launcher: str) -> str:
     """The value of a variable that `launcher` must have set."""
     if text := os.environ.get(variable):
         return text
-    raise ValueError(f"the environment has some of {launcher}'s variables, but {variable} is unset")
+    raise ValueError(
+        f"the environment has some of {launcher}'s variables, but {variable} is unset: "
+        "set it, or unset the others"
+    )
 
 
 def read_integer(variable: str, launcher: str, valid: range) -> int:

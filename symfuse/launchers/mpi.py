@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from symfuse.launchers.marks import Launcher
+from symfuse.runtime import advice
 from symfuse.runtime.errors import PeerTimeoutError
 
 _TEXT_BYTES = 256  # the longest host name
@@ -36,7 +37,9 @@ def await_world(launcher: str, rank: int, size: int, timeout: float) -> Any:
     arrived, deadline = mpi.COMM_WORLD.Ibarrier(), time.monotonic() + timeout
     while not arrived.Test():
         if time.monotonic() > deadline:
-            raise PeerTimeoutError(f"init: timed out waiting for all {size} MPI ranks")
+            raise PeerTimeoutError(
+                f"init: timed out waiting for all {size} MPI ranks: {advice.ABSENT}"
+            )
         time.sleep(0.005)
     return mpi.COMM_WORLD
 

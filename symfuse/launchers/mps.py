@@ -21,7 +21,10 @@ def private_mps() -> Iterator[dict[str, str]]:
     The daemon is an ordinary user process with its own pipes. It changes no setting of the GPU.
     """
     if shutil.which(MPS_CONTROL) is None:
-        raise FileNotFoundError(f"MPS needs {MPS_CONTROL}, part of NVIDIA's driver, on the PATH")
+        raise FileNotFoundError(
+            f"MPS needs {MPS_CONTROL}, part of NVIDIA's driver, on the PATH: "
+            "install it, or leave out --mps"
+        )
     folder = tempfile.mkdtemp(prefix="symfuse-mps-")
     variables = {
         "CUDA_MPS_PIPE_DIRECTORY": os.path.join(folder, "pipe"),
@@ -53,7 +56,10 @@ def _start_daemon(environment: dict[str, str], log: Path) -> None:
             stderr=output,
         )
     if status != 0:
-        raise ChildProcessError(f"the MPS daemon did not start: {log.read_text().strip()}")
+        raise ChildProcessError(
+            f"the MPS daemon did not start: {log.read_text().strip()}\n"
+            "Without --mps, ranks take turns on a shared GPU, which is right but slow."
+        )
 
 
 def _renumbered_gpus() -> dict[str, str]:

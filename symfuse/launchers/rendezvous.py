@@ -16,6 +16,7 @@ from symfuse.launchers import mpi
 from symfuse.launchers.agent import loopback
 from symfuse.launchers.discovery import Placement, read_integer, read_text
 from symfuse.launchers.session import open_session
+from symfuse.runtime import advice
 from symfuse.runtime.errors import PeerTimeoutError
 
 _LINGER_SECONDS = 10
@@ -70,7 +71,9 @@ def roll_call(
         store.wait(keys)
     except dist.DistStoreError as error:
         absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
-        raise PeerTimeoutError(f"init: timed out waiting for ranks {absent}") from error
+        raise PeerTimeoutError(
+            f"init: timed out waiting for ranks {absent}: {advice.ABSENT}"
+        ) from error
     return [json.loads(store.get(key)) for key in keys]
 
 
@@ -105,7 +108,10 @@ def _join(host: str, port: int, timeout: timedelta) -> dist.TCPStore:
     try:
         return dist.TCPStore(host, port, timeout=timeout)
     except dist.DistError as error:
-        raise PeerTimeoutError(f"init: timed out waiting for rank 0 at {host}:{port}") from error
+        raise PeerTimeoutError(
+            f"init: timed out waiting for rank 0 at {host}:{port}: check that it has started, "
+            "and that this node can reach that address"
+        ) from error
 
 
 def _serve(host: str, port: int, timeout: timedelta) -> dist.TCPStore:

@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from symfuse.runtime import advice
 from symfuse.runtime.errors import PeerTimeoutError
 
 # Seconds:
@@ -24,7 +25,7 @@ def open_session(store: dist.Store, rank: int, size: int, timeout: float) -> dis
     store = dist.PrefixStore(f"symfuse/sessions of {size}", store)
     number, absent = _follow(store, rank, size, timeout) if rank else _lead(store, size, timeout)
     if absent:
-        raise PeerTimeoutError(f"init: timed out waiting for ranks {absent}")
+        raise PeerTimeoutError(f"init: timed out waiting for ranks {absent}: {advice.ABSENT}")
     return dist.PrefixStore(str(number), store)
 
 

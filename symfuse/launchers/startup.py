@@ -16,6 +16,7 @@ import torch.distributed as dist
 from symfuse.api.context import Context
 from symfuse.launchers.discovery import Placement, discover, marked_placement
 from symfuse.launchers.rendezvous import excuse, meeting, roll_call
+from symfuse.runtime import advice
 from symfuse.runtime.errors import UnsupportedDeviceError
 from symfuse.runtime.startup.rendezvous import Rendezvous
 
@@ -127,11 +128,15 @@ def select_device(wanted: torch.device | str | int | None, local_rank: int) -> t
     try:
         device = torch.device("cuda", wanted) if isinstance(wanted, int) else torch.device(wanted)
     except RuntimeError as error:
-        raise ValueError(f"{wanted!r} is not a device") from error
+        raise ValueError(
+            f"{wanted!r} is not a device: use 'cpu', 'cuda' or a GPU's number"
+        ) from error
     if device.type != "cuda":
         return device
     if (device.index or 0) >= gpus:
-        raise UnsupportedDeviceError(f"cannot use {device}: this process sees {gpus} GPUs")
+        raise UnsupportedDeviceError(
+            f"cannot use {device}: this process sees {gpus} GPUs. {advice.NO_GPU}"
+        )
     index = local_rank % gpus if device.index is None else device.index
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from symfuse.runtime import advice
 from symfuse.runtime.constant import Constant
 from symfuse.runtime.errors import UnsupportedDeviceError
 
@@ -94,7 +95,9 @@ def arch_named(name: str) -> Arch:
     if capability not in _CAPABILITIES:
         # No code for one AMD chip runs on another, so there a family is of no use.
         others = ", ".join(name for name in ARCHITECTURES if not name.startswith("sm_"))
-        raise UnsupportedDeviceError(f"{name}; symfuse supports sm_80 to sm_129, {others}")
+        raise UnsupportedDeviceError(
+            f"{name}; symfuse supports sm_80 to sm_129, {others}. Use such a GPU, or device='cpu'"
+        )
     family = _listed_up_to(capability)
     if _triton_targets(capability):
         return replace(family, name=name)
@@ -129,7 +132,9 @@ def resolve_device(device: DeviceLike) -> torch.device:
     if device.type != "cuda":
         raise UnsupportedDeviceError(f"symfuse runs on CUDA, ROCm and the CPU, not on {device}")
     if (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise UnsupportedDeviceError(f"{device} does not exist: PyTorch sees {count} GPUs")
+        raise UnsupportedDeviceError(
+            f"{device} does not exist: PyTorch sees {count} GPUs. {advice.NO_GPU}"
+        )
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 

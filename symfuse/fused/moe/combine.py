@@ -158,7 +158,7 @@ class Combine(Request):
         if not isinstance(handle, DispatchHandle):
             raise TypeError(f"handle must be what dispatch returned, got {type(handle).__name__}")
         if handle._context != self.group.name:
-            raise ValueError("handle is from a dispatch on another context")
+            raise ValueError("handle is from a dispatch on another context: pass that context")
         check_rows("y", y)
         padded = handle._experts, self.group.world_size * handle._max_tokens
         rows = padded if handle._expert_ids is None else handle._expert_ids.shape

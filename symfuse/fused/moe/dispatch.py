@@ -149,9 +149,14 @@ class Dispatch(Request):
             self.group.world_size, self.num_experts, self.topk_ids.shape[1], self.max_tokens
         )
         if len(x) > self.max_tokens:
-            raise ValueError(f"x has {len(x)} tokens, but max_tokens is {self.max_tokens}")
+            raise ValueError(
+                f"x has {len(x)} tokens, but max_tokens is {self.max_tokens}: "
+                "raise max_tokens on all ranks, or split the batch"
+            )
         if self.rows >= 2**31:
-            raise ValueError(f"max_tokens={self.max_tokens} could take 2**31 rows or more")
+            raise ValueError(
+                f"max_tokens={self.max_tokens} could take 2**31 rows or more: lower it"
+            )
         if self.quant is not None:
             self._check_wire_format(as_quant(self.quant))
         if self.x_scales is not None:

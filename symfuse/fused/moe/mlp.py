@@ -203,11 +203,15 @@ def check_experts(name: str, experts: Experts, group: Group, dtype: torch.dtype)
     for buffer in (*experts._up.tensors, *experts._down.tensors):
         check_tensor(name, buffer, group.device)
     if experts.dtype in FLOATS and experts.dtype != dtype:
-        raise TypeError(f"{name} has {experts.dtype} weights, but the activations are {dtype}")
+        raise TypeError(
+            f"{name} has {experts.dtype} weights, but the activations are {dtype}: "
+            "convert one to the other's dtype"
+        )
     arch = group.arch
     if experts.dtype.is_floating_point and experts.dtype not in (*FLOATS, arch.fp8):
         raise UnsupportedDeviceError(
-            f"{arch.name} cannot multiply {experts.dtype}: its fp8 is {arch.fp8}"
+            f"{arch.name} cannot multiply {experts.dtype}: its fp8 is {arch.fp8}. "
+            "Quantise the weights in a format that this GPU has"
         )
 
 

@@ -40,7 +40,9 @@ class RoutedExperts(Request):
         check_choices(x, self.topk_ids, self.topk_weights)
         check_scale("routed_scale", self.routed_scale)
         if self.topk_ids.numel() >= 2**31:
-            raise ValueError(f"topk_ids has 2**31 choices or more: {list(self.topk_ids.shape)}")
+            raise ValueError(
+                f"topk_ids has 2**31 choices or more: {list(self.topk_ids.shape)}. Split the batch"
+            )
         if not 0 <= self.first_expert <= MAX_EXPERTS - self.experts.count:
             raise ValueError(
                 f"experts have the ids from 0 to {MAX_EXPERTS - 1}, got {self.experts.count} "

@@ -138,7 +138,10 @@ def checked_shape(world_size: int, num_experts: int, top_k: int, max_tokens: int
     check_count("top_k", top_k, MAX_TOP_K)
     check_count("max_tokens", max_tokens, (2**31 - 1) // num_experts)  # Rows are int32.
     if num_experts % world_size:
-        raise ValueError(f"{world_size} ranks cannot share num_experts={num_experts} equally")
+        raise ValueError(
+            f"{world_size} ranks cannot share num_experts={num_experts} equally: "
+            "use a number of ranks that divides them"
+        )
     return Shape(world_size, num_experts // world_size, top_k)
 
 

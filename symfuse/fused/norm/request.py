@@ -96,7 +96,7 @@ class NormRequest(Request):
     def job(self, plan: Planner, weight: Buffer, outputs: Buffers) -> NormJob:
         weight, planes = plan.dense(weight), self.planes(outputs[-1], outputs[0].shape[:-1])
         if any(map(weight.overlaps, outputs)):
-            raise ValueError("an output shares memory with the weight")
+            raise ValueError("an output shares memory with the weight: give it a tensor of its own")
         norm = Norm(
             weight=weight,
             weight_offset=float(self.weight_offset),

@@ -31,7 +31,9 @@ class _Iris:
 
     def empty(self, *size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
         if device is not None and resolve_device(device) != self._ctx.device:
-            raise ValueError(f"the heap is on {self._ctx.device}, not on {device}")
+            raise ValueError(
+                f"the heap is on {self._ctx.device}, not on {device}: leave out device"
+            )
         return self._ctx.empty(size[0] if len(size) == 1 else size, dtype)
 
     def zeros(self, *size: Any, **options: Any) -> Tensor:
@@ -69,7 +71,7 @@ class IrisCommContext:
 
     def __enter__(self) -> "IrisCommContext":
         if self.context is not None:
-            raise RuntimeError("this IrisCommContext has been entered already")
+            raise RuntimeError("this IrisCommContext has been entered already: make another")
         self.context = init(max(heap_size_for(self.heap_size), _LEAST_HEAP))
         self.cur_rank, self.num_ranks = self.context.rank, self.context.world_size
         self.iris_ctx = _Iris(self.context)

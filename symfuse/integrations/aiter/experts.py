@@ -51,7 +51,10 @@ def _unshuffled(name: str, weight: Tensor) -> Tensor:
     count, rows, width = weight.shape
     run = 16 // weight.itemsize
     if rows % 16 or width % run:
-        raise ValueError(f"{name} is shuffled, but has no whole tiles: {list(weight.shape)}")
+        raise ValueError(
+            f"{name} is shuffled, but has no whole tiles: {list(weight.shape)}. "
+            "If it is not shuffled, pass is_shuffled=False"
+        )
     tiles = weight.reshape(count, rows // 16, width // run, 16, run)
     return tiles.transpose(2, 3).reshape(weight.shape)
 
@@ -167,7 +170,7 @@ def fused_moe_dp_share_expert(
     x, quant_type = hidden_states, QuantType(int(quant_type))
     for name, given in (("expert_mask", expert_mask), ("num_local_tokens", num_local_tokens)):
         if given is not None:
-            raise ValueError(f"{name} is not supported: all experts run on all tokens")
+            raise ValueError(f"{name} is not supported: all experts run on all tokens. Pass None")
     check_tensor("hidden_states", x, None, dtypes=(*FLOATS, *BYTE_ELEMENTS))
     x_scales, smooth = (None, a1_scale) if x.dtype in FLOATS else (a1_scale, None)
     for name, factors in (("a1_scale", smooth), ("a2_scale", a2_scale)):

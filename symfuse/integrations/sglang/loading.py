@@ -35,7 +35,8 @@ def _hook_scheduler() -> None:
     except Exception as error:
         raise SystemExit(
             f"SYMFUSE_SGLANG is set, but symfuse cannot load into {server.engine}: "
-            f"{type(error).__name__}: {error}"
+            f"{type(error).__name__}: {error}. "
+            "Use a release of SGLang that this symfuse supports, or unset SYMFUSE_SGLANG"
         ) from error
     try:
         from symfuse.integrations.sglang import fusion

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from symfuse.runtime import process
+from symfuse.runtime import advice, process
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.key import (
     UNCACHED,
@@ -194,7 +194,7 @@ class Executor:
                 "start ranks with spawn, and make a context in each"
             )
         if self.closed:
-            raise SymfuseError("this context is closed")
+            raise SymfuseError(advice.CLOSED)
 
     def _turn_away(self, name: str) -> NoReturn:
         self.check_open()

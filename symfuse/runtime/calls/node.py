@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symfuse.runtime import process
+from symfuse.runtime import advice, process
 from symfuse.runtime.calls.group import Group
 from symfuse.runtime.calls.peers import PeerExecutor
 from symfuse.runtime.calls.planner import Planner
@@ -47,7 +47,7 @@ class NodeExecutor(PeerExecutor):
     @property
     def comm(self) -> Communicator:
         if (comm := self._comm) is None:
-            raise SymfuseError("this context is closed")
+            raise SymfuseError(advice.CLOSED)
         return comm
 
     @property
@@ -148,8 +148,8 @@ class NodeExecutor(PeerExecutor):
         status.raise_if_failed()
         if missing:
             raise PeerTimeoutError(
-                f"rank {missing[0]} did not close within {self.timeout:g} s\n"
-                + status.flight_record()
+                f"rank {missing[0]} did not close within {self.timeout:g} s: "
+                f"close the context on every rank\n{status.flight_record()}"
             )
 
     def _drain(self, comm: Communicator) -> None:

@@ -37,7 +37,7 @@ class PeerExecutor(Executor, ABC):
             return
         # That call still uses the peers' memory, so it gets an error, and then does the rest.
         self._after_call = self._leave_after_call
-        self.abandon(SymfuseError("it was closed during a call"))
+        self.abandon(SymfuseError("it was closed during a call: let calls end before close()"))
         if self._caller is None:
             self._leave_after_call()
 

@@ -44,7 +44,7 @@ def make_plan(
     targets = [_target(plan, output) for output in outputs]
     buffers = [_buffer(plan, *pair) for pair in zip(outputs, targets, strict=True)]
     if any(first.overlaps(second) for first, second in combinations(buffers, 2)):
-        raise ValueError("two outputs share memory")
+        raise ValueError("two outputs share memory: give each a tensor of its own")
     add_steps(request, plan, buffers)
     for output, target, buffer in zip(outputs, targets, buffers, strict=True):
         plan.copy(target.to_front(output.dim), buffer)

@@ -71,7 +71,10 @@ def allocate(buffer: Buffer) -> Step:
         tensors[slot] = tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         addresses[slot] = address = tensor.data_ptr() if type(tensor) is Tensor else 0
         if needs_memory and not address:
-            raise NoMemoryError("symfuse cannot run under FakeTensorMode or a torch.func transform")
+            raise NoMemoryError(
+                "symfuse cannot run under FakeTensorMode or a torch.func transform: "
+                "call it outside them, on real tensors"
+            )
 
     return Step(action)
 

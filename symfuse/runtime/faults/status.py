@@ -4,7 +4,7 @@ import mmap
 import textwrap
 import time
 
-from symfuse.runtime import process
+from symfuse.runtime import advice, process
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.layout import Fault
 from symfuse.runtime.errors import MismatchError, PeerTimeoutError, SymfuseError
@@ -147,8 +147,8 @@ class StatusPage:
         return max(self._verdicts) >> 8 == Fault.ABANDONED
 
     def error(self) -> SymfuseError:
-        kind, message = self._diagnose()
-        return kind(f"{message}\n{self.flight_record()}")
+        kind, message, cure = self._diagnose()
+        return kind(f"{message}\n{cure}\n{self.flight_record()}")
 
     def flight_record(self) -> str:
         """Every rank's last calls. Ranks with the same story share it."""
@@ -166,8 +166,11 @@ class StatusPage:
             return " (dead)" if how == layout.DIED else " (closed)"
         return " (stopped)" if self._presence.is_stopped(rank) else ""
 
-    def _diagnose(self) -> tuple[type[SymfuseError], str]:
-        """The most telling fault that any rank has posted, this rank's own if that is as good."""
+    def _diagnose(self) -> tuple[type[SymfuseError], str, str]:
+        """The most telling fault that any rank has posted, and what to do about it.
+
+        It is this rank's own if that is as good.
+        """
         verdicts, dead = self._verdicts.tolist(), self.find_dead()
         faults = [divmod(verdict, 256) for verdict in verdicts]
 
@@ -182,33 +185,48 @@ class StatusPage:
         call = self._recorders[rank].quote(signature)
         if fault == Fault.MISMATCH:
             theirs = self._recorders[peer].quote(self._column(layout.PEER_SIGNATURE)[rank])
-            return MismatchError, f"ranks disagree:\n  rank {rank}: {call}\n  rank {peer}: {theirs}"
+            message = f"ranks disagree:\n  rank {rank}: {call}\n  rank {peer}: {theirs}"
+            return MismatchError, message, advice.DISAGREE
         if fault == Fault.SIZES:
-            return MismatchError, (
-                f"in {call}, rank {peer} sends another size than rank {rank} expects from it"
-            )
+            message = f"in {call}, rank {peer} sends another size than rank {rank} expects from it"
+            return MismatchError, message, advice.SIZES
         # Ranks may have died since, because of this very fault. Only blame one that was awaited.
         lost = [peer] if peer in dead and not self._has_refused(peer, signature) else []
         patience = self._kernels_ns + self._column(layout.EXTRA_NS)[rank]
         if fault == Fault.TIMEOUT and patience < to_ns(self.timeout):
             lost = lost or dead  # The wait was cut short on their account.
         if lost and fault in (Fault.ABSENT, Fault.TIMEOUT):
-            return PeerTimeoutError, f"rank {lost[0]} died, and rank {rank} waited in {call}"
+            message = f"rank {lost[0]} died, and rank {rank} waited in {call}"
+            return PeerTimeoutError, message, advice.DIED
         if fault == Fault.ABSENT:
-            return MismatchError, (
-                f"rank {rank} made {call}, but rank {peer} refused it or had closed its context"
+            return (
+                MismatchError,
+                f"rank {rank} made {call}, but rank {peer} refused it or had closed its context",
+                f"Look for an error on rank {peer}. If it has none, it made fewer calls.",
             )
         if fault == Fault.TIMEOUT:
-            own = "NCCL" if self._ticks[rank] % 2 else "a program that waited for a peer"
-            late = f"rank {peer}" if peer != rank else own
-            return PeerTimeoutError, f"rank {rank} waited {self.timeout:g} s for {late} in {call}"
+            late, cure = self._awaited(rank, peer)
+            message = f"rank {rank} waited {self.timeout:g} s for {late} in {call}"
+            return PeerTimeoutError, message, cure
         if fault == Fault.OVERLAP:
-            return SymfuseError, (
-                f"on rank {rank}, {call} overlapped another call on the same context: "
-                "order graph replays with other work, or give each stream its own context"
+            return (
+                SymfuseError,
+                f"on rank {rank}, {call} overlapped another call on the same context",
+                "Order graph replays with other work, or give each stream its own context.",
             )
         if fault == Fault.BAD_VALUE:
             value = self._column(layout.BAD_VALUE)[rank]
             complaint = self._recorders[rank].complaint(signature).replace("{}", str(value))
-            return SymfuseError, f"rank {rank}'s {complaint}, in {call}"
-        return SymfuseError, f"rank {rank} left the context with {read_text(self._notes[rank])}"
+            cure = "Correct that input on that rank, and make a new context."
+            return SymfuseError, f"rank {rank}'s {complaint}, in {call}", cure
+        message = f"rank {rank} left the context with {read_text(self._notes[rank])}"
+        return SymfuseError, message, advice.LEFT
+
+    def _awaited(self, rank: int, peer: int) -> tuple[str, str]:
+        """What a wait that timed out was for, and what to do about it."""
+        if peer != rank:
+            return f"rank {peer}", advice.LATE
+        if self._ticks[rank] % 2:
+            return "NCCL", "Look for a stopped rank below. NCCL_DEBUG=WARN may tell more."
+        cure = "If contexts run at once on one GPU, divide its SMs among them with `programs`."
+        return "a program that waited for a peer", cure

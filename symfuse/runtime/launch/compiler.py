@@ -90,7 +90,8 @@ def _checked(compiled: CompiledKernel, arch: Arch) -> CompiledKernel:
     if (shared := compiled.metadata.shared) > arch.shared_kib << 10:
         raise UnsupportedDeviceError(
             f"{compiled.name} needs {format_size(shared)} of shared memory, "
-            f"but a program on this {arch} has {format_size(arch.shared_kib << 10)}"
+            f"but a program on this {arch} has {format_size(arch.shared_kib << 10)}: "
+            "use smaller blocks in a kernel of your own, or report it if it is symfuse's"
         )
     if arch.name.startswith("compute_"):  # The driver takes PTX wherever it takes a binary.
         compiled.kernel = compiled.asm["ptx"].encode()

@@ -84,6 +84,9 @@ def bind(
             torch.cuda.mem_get_info()  # A runtime call gives a new thread its context.
             status = launch(*arguments)
         if status:
-            raise SymfuseError(f"launching {compiled.name} failed with {_error_name(status)}")
+            raise SymfuseError(
+                f"launching {compiled.name} failed with {_error_name(status)}: an earlier kernel "
+                "may be the cause, which CUDA_LAUNCH_BLOCKING=1 helps to find"
+            )
 
     return queue

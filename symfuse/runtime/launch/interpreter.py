@@ -86,7 +86,10 @@ def interpret(
 
     with _lock:
         if _is_interrupting():
-            raise SymfuseError("a signal handler cannot run a CPU kernel in the middle of another")
+            raise SymfuseError(
+                "a signal handler cannot run a CPU kernel in the middle of another: "
+                "let it set a flag, and make the call afterwards"
+            )
         with (
             _patched(JITFunction, "__call__", _call),
             _patched(InterpreterBuilder, "create_splat", _splat),

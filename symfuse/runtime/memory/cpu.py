@@ -61,7 +61,10 @@ def with_descriptor(handle: str, descriptor: int) -> str:
 def open_shared_file(handle: str, owner: str = "a peer") -> FileIO:
     """Open what `create_shared_file` made, and nothing else, whatever the handle says."""
     if not (parts := _HANDLE.fullmatch(handle)):
-        raise SymfuseError(f"{owner} sent {handle[:80]!r}, which is no handle of shared memory")
+        raise SymfuseError(
+            f"{owner} sent {handle[:80]!r}, which is no handle of shared memory: "
+            "check that no other job uses this group's store"
+        )
     pid, descriptor, name = parts.groups()
 
     def check(path: str) -> None:

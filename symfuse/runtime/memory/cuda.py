@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
+from symfuse.runtime import advice
 from symfuse.runtime.errors import SymfuseError
 
 _HANDLE_BYTES = 64
@@ -17,7 +18,8 @@ def _call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
     torch.cuda.mem_get_info()
     status, *results = function(*args)
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise SymfuseError(f"{function.__name__} failed with {status.name}")
+        cure = advice.NO_MEMORY if "OUT_OF_MEMORY" in status.name else advice.DOCTOR
+        raise SymfuseError(f"{function.__name__} failed with {status.name}: {cure}")
     return results[0] if results else None
 
 

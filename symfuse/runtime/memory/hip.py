@@ -4,6 +4,7 @@ import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
+from symfuse.runtime import advice
 from symfuse.runtime.arch import arch_of, resolve_device
 from symfuse.runtime.errors import SymfuseError, UnsupportedDeviceError
 
@@ -22,7 +23,7 @@ def _loaded_runtime() -> ctypes.CDLL:
     for mapping in Path("/proc/self/maps").read_text().splitlines():
         if "libamdhip64.so" in mapping:
             return ctypes.CDLL(mapping[mapping.index("/") :])
-    raise UnsupportedDeviceError("PyTorch has not loaded libamdhip64.so")
+    raise UnsupportedDeviceError("PyTorch has not loaded libamdhip64.so: install its ROCm build")
 
 
 def _has_coarse_heap() -> bool:
@@ -46,7 +47,9 @@ class HipDriver:
     def _call(self, name: str, *args: object) -> None:
         if status := getattr(self._hip, name)(*args):
             self._hip.hipGetLastError()  # Or PyTorch's next launch would report it again.
-            raise SymfuseError(f"{name} failed with {self._hip.hipGetErrorName(status).decode()}")
+            error = self._hip.hipGetErrorName(status).decode()
+            cure = advice.NO_MEMORY if "OutOfMemory" in error else advice.DOCTOR
+            raise SymfuseError(f"{name} failed with {error}: {cure}")
 
     def _pointer_from(self, name: str, *args: object) -> int:
         pointer = c_void_p()

@@ -128,7 +128,10 @@ def _connect(meeting: Rendezvous, presence: Presence, settings: Settings) -> Com
 
     nodes = Topology.of([peer["node"] for peer in peers], rank)
     if (most := max(map(len, nodes.nodes))) > layout.MAX_RANKS:
-        raise ValueError(f"a context has at most {layout.MAX_RANKS} ranks on a node, got {most}")
+        raise ValueError(
+            f"a context has at most {layout.MAX_RANKS} ranks on a node, got {most}: "
+            "make contexts on smaller process groups"
+        )
     if len(nodes.nodes) > 1:
         return span(*_try_each_node(meeting, nodes, settings._replace(device=device)))
 
@@ -214,7 +217,8 @@ def _check_agreement(peers: Peers) -> None:
             if peer[field] != first[field]:
                 raise MismatchError(
                     f"ranks disagree on {field}: rank 0 has {first[field]}, "
-                    f"rank {rank} has {peer[field]}"
+                    f"rank {rank} has {peer[field]}. All ranks need one release of symfuse, "
+                    "one kind of GPU and the same options"
                 )
 
 
@@ -223,6 +227,7 @@ def _budget(peers: Peers, ranks_per_gpu: int, requested: int | None) -> int:
     resident: int = min(peer["sm_count"] for peer in peers) // max(ranks_per_gpu, 1)
     if requested and ranks_per_gpu and requested > resident:
         raise ValueError(
-            f"programs={requested} could deadlock: only {resident} per rank are sure to be resident"
+            f"programs={requested} could deadlock: only {resident} per rank are sure to be "
+            f"resident. Use at most {resident}, or leave programs unset"
         )
     return requested or min(resident, layout.MAX_PROGRAMS)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from symfuse.runtime import errors
+from symfuse.runtime import advice, errors
 
 _POLL_SECONDS = 0.002
 _MAX_REPORT_BYTES = 1 << 20
@@ -79,11 +79,12 @@ class Rendezvous:
             for other, key in enumerate(keys):
                 if self.is_gone(other) and not self._store.check([key]):
                     raise errors.PeerTimeoutError(
-                        f"rank {other} died or quit while joining the context"
+                        f"rank {other} died or quit while joining the context: read its output"
                     )
             if time.monotonic() > deadline:
                 raise errors.PeerTimeoutError(
-                    f"rank {rank} did not join the context within {self.timeout:g} s"
+                    f"rank {rank} did not join the context within {self.timeout:g} s: "
+                    f"{advice.ABSENT}"
                 )
             time.sleep(_POLL_SECONDS)
         return _parse(rank, self._store.get(keys[rank]))
@@ -100,4 +101,7 @@ def _parse(rank: int, text: bytes) -> Any:
         case {"error": str(name), "message": str(message)}:
             kind = _ERRORS.get(name, errors.SymfuseError)
             raise kind(f"rank {rank} could not join the context: {message}")
-    raise errors.SymfuseError(f"rank {rank}'s start-up message is not symfuse's JSON of up to 1MiB")
+    raise errors.SymfuseError(
+        f"rank {rank}'s start-up message is not symfuse's JSON of up to 1MiB: check that all ranks "
+        "have one release of symfuse, and that no other job uses their store"
+    )
