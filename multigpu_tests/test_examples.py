@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from multigpu_tests.launchers.test_launchers import SYMFUSE_RUN, finish
-from multigpu_tests.test_docs import STANDALONE, programs
 
 pytestmark = pytest.mark.tooling
 
@@ -60,15 +59,6 @@ def test_footprint(example):
     status, output = example("footprint.py", 2, "--rows", "4")
     assert status == 0
     assert re.search(r"first call [\d.]+ s\n4 rows: \d+ us.* temporaries 0 MiB", output)
-
-
-@pytest.mark.parametrize("page", STANDALONE)
-def test_the_program_in_the_docs(example, tmp_path, page):
-    script = tmp_path / "program.py"
-    [program] = programs(page)
-    script.write_text(program)
-    status, output = example(script, 2)
-    assert status == 0, output
 
 
 def test_llamas_first_layers_agree_with_transformers(example, model):

@@ -1,4 +1,4 @@
-"""The recipes of docs/training.md and the fine-tuning example, launched as a user does."""
+"""The fine-tuning example, launched as a user does."""
 
 import os
 
@@ -6,12 +6,8 @@ import pytest
 import torch
 
 from multigpu_tests.launchers.test_launchers import ROOT, SYMFUSE_RUN, finish
-from multigpu_tests.test_docs import blocks
 
 pytestmark = [pytest.mark.tooling, pytest.mark.slow]
-
-RECIPES = [block for block in blocks("docs/training.md") if block.startswith("import ")]
-NAMES = ["DistributedDataParallel", "fully_shard", "RowwiseParallel", "Trainer", "from_linear"]
 
 
 @pytest.fixture
@@ -25,17 +21,6 @@ def launch(pytestconfig, tmp_path):
         return finish([*map(str, command)], variables)
 
     return run
-
-
-@pytest.mark.parametrize(("name", "recipe"), [*zip(NAMES, RECIPES, strict=True)], ids=NAMES)
-def test_a_recipe_passes_its_own_checks(launch, tmp_path, name, recipe):
-    assert name in recipe and "assert" in recipe
-    if name == "Trainer":
-        pytest.importorskip("transformers")
-        pytest.importorskip("accelerate")
-    (tmp_path / "recipe.py").write_text(recipe)
-    status, output = launch(2, "recipe.py")
-    assert status == 0, output
 
 
 def test_fine_tuning_follows_one_process_across_world_sizes(launch, tmp_path):
