@@ -141,6 +141,15 @@ def test_packed_scales_lie_as_deep_gemm_takes_them(ctx, ue8m0):
     assert sent.scales.stride() == (1, len(sent.tokens)) and len(sent.tokens) % 128 == 0
 
 
+@pytest.mark.parametrize("nodes", [on_nodes("aab", slow=True)])
+def test_packed_scales_on_uneven_nodes(new_context, nodes):
+    """The smaller node has room for more rows than the result, so its scales lie otherwise."""
+    ctx, fmt = spanning(new_context, nodes), Format("fp8_per_group")
+    traffic = Traffic(ctx, (0, 0, 3), hidden=256, top_k=1, per_rank=1, max_tokens=40)
+    traffic.ids[2][:, 0] = torch.tensor([2, 0, 2])
+    traffic.check_dispatch(traffic.dispatch(quant=as_quant(fmt, ctx.device), layout="packed"), fmt)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("name", "layout", "nodes"),

@@ -151,7 +151,10 @@ def test_async_and_functional_collectives(ctx):
             for x in pair:
                 dist.all_reduce(x, group=group)
         assert torch.equal(pair[0], sum(both)) and torch.equal(pair[1], sum(both)[:2])
-        moves = {"all_gather": 1, "reduce_scatter": 1, "all_to_all": 1, "broadcast": 1}
+        joined = pair[1].new_empty(4)
+        group.allgather_into_tensor_coalesced([joined], [pair[1]]).wait()  # as PyTorch 2.11 does
+        assert torch.equal(joined, pair[1].repeat(2))
+        moves = {"all_gather": 2, "reduce_scatter": 1, "all_to_all": 1, "broadcast": 1}
         assert calls(group) == ({"all_reduce": 4, **moves}, {})
 
 

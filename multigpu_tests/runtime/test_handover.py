@@ -109,6 +109,7 @@ def test_other_calls_stay_and_nothing_is_left_behind(ctx, tmp_path):
         symfuse.all_reduce(x, own, op="max")
         symfuse.all_reduce(x.int(), own)
         symfuse.all_reduce(x, own, algorithm="streamed")
+        symfuse.all_reduce(x, own, quant="int8_per_token")
         symfuse.reduce_scatter(x, own, sizes=[LARGE - 8, 8])
         assert handed(own.stats(), library_of(ctx)) == {"all_reduce": 1}
     del own
@@ -123,6 +124,19 @@ def test_the_backend_hands_over_only_if_asked(ctx, tmp_path, setting):
         dist.all_reduce(x, group=group)
         assert torch.equal(x, ramp(ctx, LARGE, rank=2))
         assert handed(symfuse.group_stats(group), library).get("all_reduce", 0) == int(setting)
+
+
+@pytest.mark.ranks(2)
+def test_nothing_is_handed_over_while_the_library_coalesces(ctx, tmp_path):
+    library, x = library_of(ctx), ramp(ctx, LARGE)
+    with tuned(ctx, tmp_path), symfuse_group(ctx) as group:
+        dist.all_reduce(x.clone(), group=group)
+        with mock.patch.object(type(group.fallback), "is_coalescing", True):
+            dist.all_reduce(x, group=group)
+        assert torch.equal(x, ramp(ctx, LARGE, rank=2))
+        assert handed(group.ctx.stats(), library) == {"all_reduce": 1}
+        if ctx._ranks_per_gpu == 1:  # Or else the fallback is Gloo.
+            assert handed(symfuse.group_stats(group), library) == {"all_reduce": 2}
 
 
 @pytest.mark.ranks(2)

@@ -128,7 +128,7 @@ def _send_tokens(
     outputs = [
         given
         if given is not None and given.shape == output.shape
-        else plan.empty(output.shape, output.dtype)
+        else plan.empty(output.shape, output.dtype, output.strides)
         for output, given in itertools.zip_longest(at_home.outputs(), into)
     ]
     plan.call(dispatch_at_home, *batch, returns=outputs)

@@ -24,6 +24,7 @@ from symfuse.comms.all_gather import AllGather
 from symfuse.comms.all_reduce import AllReduce
 from symfuse.comms.reduce_scatter import ReduceScatter
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
+from symfuse.fused.quant.all_reduce import AllReduceQuant
 from symfuse.fused.rows import FLOATS
 from symfuse.multinode.network import Network
 from symfuse.multinode.nodes import as_bytes
@@ -106,7 +107,7 @@ def _gather(x: Tensor, out: Tensor, group: Any) -> None:
 
 def _message_bytes(request: Request) -> int:
     """The size of a call that NCCL can make, or else zero. Only agreed terms go in."""
-    if getattr(request, "algorithm", None) is not None:
+    if getattr(request, "algorithm", None) is not None or isinstance(request, AllReduceQuant):
         return 0
     if isinstance(request, AllGather | ReduceScatter) and len(set(request.shard_sizes)) > 1:
         return 0
@@ -135,7 +136,7 @@ def executor_with_handover(name: str, meeting: Rendezvous, comm: Communicator) -
 
 
 class HandoverExecutor(NodeExecutor):
-    shuts_down_at_exit = True
+    hands_over = shuts_down_at_exit = True
 
     def __init__(self, name: str, meeting: Rendezvous, comm: Communicator) -> None:
         super().__init__(name, comm)

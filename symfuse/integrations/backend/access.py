@@ -46,5 +46,5 @@ def group_stats(group: dist.ProcessGroup | None = None) -> dict[str, dict[str, A
         entry = stats.setdefault(operation, {"calls": 0, "bytes": 0, "paths": {}})
         entry["calls"] += count
         entry["bytes"] += ours.fallback.nbytes[operation, path]
-        entry["paths"][path] = count
+        entry["paths"][path] = entry["paths"].get(path, 0) + count  # Some are handed over.
     return stats

@@ -1,8 +1,8 @@
 """The process group behind `init_process_group("symfuse")`, and which calls go where.
 
 The choice follows only from what is the same on all ranks of a correct program: the method, the
-reduction, the tensors' device type, dtype and layout, whether `async_save` makes the call, and
-what the ranks agreed at start-up.
+reduction, the tensors' device type, dtype and layout, whether `async_save` or a coalescing block
+makes the call, and what the ranks agreed at start-up.
 """
 
 from collections.abc import Callable, Iterable
@@ -83,7 +83,7 @@ def _collective(method: str, operation: str, kernels: Callable[..., list[Tensor]
             fits = fits and (x.is_cuda or not is_saving_checkpoint())
             if fits or x.is_cuda:  # Only a context knows whether ranks share a GPU.
                 ctx = self.context(x.device)
-            if fits and ctx:
+            if fits and ctx and not self._would_defer(ctx):
                 with ctx._executor.refusing(operation):
                     _check_memory(tensors)
                 if not self._overlaps:
@@ -152,6 +152,10 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self._own = OwnStream(ctx.device)
         return ctx
 
+    def _would_defer(self, ctx: Context) -> bool:
+        """In a coalescing block NCCL starts nothing, so a handed-over call would miss its turn."""
+        return ctx._executor.hands_over and self.fallback.is_coalescing
+
     def _start(
         self,
         call: Callable[[], list[Tensor]],
@@ -199,6 +203,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                 and x.layout is torch.strided
                 and x.device == ctx.device
                 and (op := serve.op_of(options))
+                and not self._would_defer(ctx)
             ):
                 x = x.data
                 ctx._executor.run(AllReduce, {"x": x, "op": op, "out": x})
@@ -229,7 +234,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     all_to_all_single = alltoall_base = _renamed(
         "all_to_all_single", "alltoall_base", "all_to_all", serve.all_to_all_single
     )
-    all_gather_single_coalesced = allgather_into_tensor_coalesced = _renamed(
+    _all_gather_each = _renamed(
         "all_gather_single_coalesced",
         "allgather_into_tensor_coalesced",
         "all_gather",
@@ -241,6 +246,13 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         "reduce_scatter",
         serve.reduce_scatter_each,
     )
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
+        """In PyTorch 2.11 a coalescing block gives no options."""
+        opts = opts or dist.distributed_c10d.AllgatherOptions()
+        return self._all_gather_each(outputs, inputs, opts)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
 
     @never_compiled
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> dist.Work:

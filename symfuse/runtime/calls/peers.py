@@ -18,6 +18,8 @@ class PeerExecutor(Executor, ABC):
     """The executor behind a context."""
 
     shuts_down_at_exit: ClassVar[bool]
+    hands_over: ClassVar[bool] = False
+    """Whether it gives NCCL the calls at which that is faster."""
 
     def __init__(self, group: Group, timeout: float) -> None:
         super().__init__(group)

@@ -86,9 +86,14 @@ class Probe:
             )
 
     def _attempt(self, half: Callable[[], None]) -> None:
+        # A new thread has the default stream, where work that is not the caller's may be waiting.
+        streams = torch.get_device_module(self._device)
+        stream = streams.current_stream(self._device)
+
         def explained() -> None:
             try:
-                half()
+                with streams.stream(stream):
+                    half()
             except SymfuseError as error:
                 self.failure = str(error)
             except RuntimeError as error:  # PyTorch's, with lines of general advice.
