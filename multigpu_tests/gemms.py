@@ -1,4 +1,4 @@
-"""Calls of the two fused GEMMs, with their right results."""
+"""Calls of the fused GEMMs, with their right results."""
 
 from unittest import mock
 
@@ -7,7 +7,7 @@ import torch
 
 import symfuse
 from multigpu_tests.helpers import place
-from symfuse.fused.matmul import gather, scatter
+from symfuse.fused.matmul import all_reduce, gather, scatter
 from tests import reference
 from tests.gemms import linear, matrix, whole_numbers
 from tests.tensors import assert_same_bits
@@ -97,8 +97,11 @@ class Scatter(Gemm):
     def rows_of(self, rank):
         return sum(self.sizes)
 
+    def own_rows(self, x):
+        return x.split(self.sizes)[self.ctx.rank]
+
     def answer(self):
-        rows = [x.exact.split(self.sizes)[self.ctx.rank] for x in self.xs]
+        rows = [self.own_rows(x.exact) for x in self.xs]
         terms = [
             linear(x, weight.exact, None if rank else self.bias, self.dtype)
             for rank, (x, weight) in enumerate(zip(rows, self.weights, strict=True))
@@ -106,4 +109,18 @@ class Scatter(Gemm):
         return reference.reduce(terms)
 
 
+class Everywhere(Scatter):
+    """`sizes` only add up to its rows."""
+
+    op, module, route = "matmul_all_reduce", all_reduce, "streamed"
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        del self.options["sizes"]
+
+    def own_rows(self, x):
+        return x
+
+
 PATHS = [(kind, algorithm) for kind in (Gather, Scatter) for algorithm in ALGORITHMS]
+PATHS += [(Everywhere, algorithm) for algorithm in ALGORITHMS[:2]]

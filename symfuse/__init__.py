@@ -18,7 +18,7 @@ from symfuse.api.collectives import (
 from symfuse.api.context import Context
 from symfuse.api.experts import combine, dispatch, moe, routed_experts, shared_expert
 from symfuse.api.linear import ColumnParallelLinear, RowParallelLinear
-from symfuse.api.matmul import all_gather_matmul, matmul_reduce_scatter
+from symfuse.api.matmul import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from symfuse.api.moe_module import MoE
 from symfuse.api.norms import all_reduce_rmsnorm, moe_all_reduce_rmsnorm, reduce_scatter_rmsnorm
 from symfuse.api.quant import all_gather_quant, dequantize, quantize
@@ -77,6 +77,7 @@ __all__ = [
     "group_stats",
     "init",
     "is_supported",
+    "matmul_all_reduce",
     "matmul_reduce_scatter",
     "moe",
     "moe_all_reduce_rmsnorm",

@@ -107,6 +107,7 @@ def gemms(ctx):
         return [
             symfuse.all_gather_matmul(tokens, values, ctx, **fp8),
             symfuse.all_gather_matmul(x, weight, ctx, bias=weight[1]),
+            symfuse.matmul_all_reduce(x, weight, ctx, bias=weight[1]),
             (normed.values, normed.scales, normed.residual),
             symfuse.quantize(x, "int8_per_token"),
         ]

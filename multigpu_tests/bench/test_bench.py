@@ -39,7 +39,8 @@ def symfuse_command(pytestconfig):
 
 def test_bench_runs_every_operation(symfuse_command, tmp_path):
     """But for the variants of others, which the slow test below runs."""
-    operations = [name for name in OPERATIONS if name not in (MOE_NORM, *NORM_GRADS)]
+    variants = MOE_NORM, *NORM_GRADS, "matmul-all-reduce"
+    operations = [name for name in OPERATIONS if name not in variants]
     line = f"bench {' '.join(operations)} --ranks 2 --rows 2 --hidden 256 -w 0 --peers gloo --json"
     done = symfuse_command(line, tmp_path / "run.json")
     report = Report.load(tmp_path / "run.json")
@@ -67,10 +68,11 @@ def test_bench_runs_every_operation(symfuse_command, tmp_path):
         ("ddp-step fsdp-step sequence-parallel-step --rows 4 --hidden 32 -w 0 --ranks 2", 3),
         ("moe-all-reduce-norm --algorithm all --rows 3 --hidden 64 -w 0 --ranks 2", 1),
         ("dispatch-combine --layout all --rows 3 --hidden 64 -w 0 --ranks 2", 2),
+        ("matmul-all-reduce --algorithm all --rows 3 --hidden 64 -w 0 --ranks 2", 1),
     ],
     ids=[
         *("quick", "nccl-tests", "behind a GEMM", "few SMs", "layers"),
-        *("gradients", "training", "moe ending", "layouts"),
+        *("gradients", "training", "moe ending", "layouts", "GEMM"),
     ],
 )
 def test_a_run_has_a_table_for_each_variant(symfuse_command, tmp_path, line, tables):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from multigpu_tests.bench.test_bench import team_of
-from symfuse.bench.matmuls import Matmul
+from symfuse.bench.matmuls import Matmul, Unsummed
 from symfuse.bench.options import MATMULS, Options
 from symfuse.bench.peers.distributed import Distributed
 from symfuse.bench.peers.matmuls import BareGemm
@@ -31,4 +31,9 @@ def test_every_contender_passes_a_check_that_can_fail(ctx, operation):
             slots.reset(trial.inputs)
             result = setting(slots.all[0])()
             assert trial.count_wrong(result) == 0
-            assert trial.count_wrong(result.roll(1, 0)) > result.numel() // 2
+            if isinstance(result, Unsummed):
+                [product] = result
+                assert trial.count_wrong(Unsummed(product.roll(1, 0))) > product.numel() // 2
+                assert not case.replicates or trial.count_wrong(product) > product.numel() // 2
+            else:
+                assert trial.count_wrong(result.roll(1, 0)) > result.numel() // 2

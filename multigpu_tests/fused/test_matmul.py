@@ -1,4 +1,4 @@
-"""all_gather_matmul and matmul_reduce_scatter: results, gradients and modules."""
+"""The fused GEMMs: results, gradients and modules."""
 
 from unittest import mock
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import symfuse
-from multigpu_tests.gemms import DEPTH, PATHS, WIDTH, Gather, Scatter, need_fp8
+from multigpu_tests.gemms import DEPTH, PATHS, WIDTH, Everywhere, Gather, Scatter, need_fp8
 from multigpu_tests.helpers import guarded, on, paths, place
 from tests import reference
 from tests.formats import PER_TOKEN, as_quant, assert_same_quantized
@@ -67,7 +67,8 @@ def test_strided_and_misaligned_tensors(ctx, kind, algorithm):
     call = kind(ctx, algorithm, [3, 3])
     call.x, call.weight = call.x.T.contiguous().T, call.weight.T.contiguous().T
     with guarded(ctx, call.expected, misaligned=True) as out:
-        call.check(call(out=out, sizes=None))
+        call.options.pop("sizes", None)
+        call.check(call(out=out))
 
 
 @pytest.mark.ranks(2)
@@ -80,6 +81,8 @@ def test_strided_and_misaligned_tensors(ctx, kind, algorithm):
         (Scatter, "overlapped", ("row", "row")),
         (Scatter, "sequential", ("group", "tensor")),
         (Scatter, "staged", ("tensor", "block")),
+        (Everywhere, "overlapped", ("group", "block")),
+        (Everywhere, "staged", ("row", "row")),
     ],
 )
 def test_fp8(ctx, kind, algorithm, scaling):
@@ -166,6 +169,33 @@ def test_the_norm_ending_has_the_fused_norms_bits(ctx, algorithm, fmt):
     assert torch.equal(again, symfuse.dequantize(values, scales, fmt.name))
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("algorithm", ["overlapped", "sequential", "staged"])
+def test_every_rank_gets_the_norm_of_all_rows(ctx, algorithm):
+    call = Everywhere(ctx, algorithm, [2, 1], width=264, middle=(2,), bias=True)
+    weight, residual = random((264,)), random(call.expected.shape, seed=1)
+    y, h = reference.rmsnorm(call.expected, weight, residual)
+    options = {"norm_weight": place(ctx, weight), "quant": as_quant(PER_TOKEN, ctx.device)}
+    result = call(residual=(residual := place(ctx, residual)), residual_out=residual, **options)
+    assert_same_bits(residual, h)
+    assert_same_quantized((result.values, result.scales), reference.quantize(y, PER_TOKEN))
+
+
+@pytest.mark.ranks(2)
+def test_the_all_reduce_has_the_gradient_of_all_ranks_losses(ctx):
+    shapes = (2, 3, 8), (2, 4, 8), (4,), (2, 3, 4)
+    *whole, slopes = (whole_numbers(s, torch.float32, seed) for seed, s in enumerate(shapes))
+    xs, weights, bias = (t.requires_grad_() for t in whole)
+    (((xs @ weights.mT).sum(0) + bias) * slopes).sum().backward()
+
+    own = [xs[ctx.rank], weights[ctx.rank], bias]
+    x, weight, own_bias = (place(ctx, t.detach()).requires_grad_() for t in own)
+    symfuse.matmul_all_reduce(x, weight, ctx, bias=own_bias).backward(place(ctx, slopes[ctx.rank]))
+    assert torch.equal(x.grad.cpu(), xs.grad[ctx.rank])
+    assert torch.equal(weight.grad.cpu(), weights.grad[ctx.rank])
+    assert torch.equal(own_bias.grad.cpu(), bias.grad)
+
+
 @pytest.mark.ranks(3)
 @every_algorithm
 def test_a_block_of_modules_trains_like_the_whole_layers(ctx, algorithm):
@@ -241,20 +271,24 @@ def test_bad_arguments_are_refused_and_the_context_lives(ctx):
         (ValueError, "takes no x_scales", {"x_scales": one}),
         (ValueError, "needs weight_scale", bytes_ | {"weight_scale": None}),
         (ValueError, "x_scales has shape", bytes_ | {"x_scales": one.expand(2)}),
-        (ValueError, "sizes", {"sizes": [1, 1]}),
         (ValueError, "'overlapped' or 'sequential'", {"algorithm": "direct"}),
         (ValueError, "out has shape", {"out": x[:1]}),
         (ValueError, "a call with out has none", {"weight": trained, "out": x}),
     ]
+    sized = [(ValueError, "sizes", {"sizes": [1, 1]})]
     scatter = [
-        (ValueError, "need a norm_weight", {"quant": "fp8_per_token"}),
+        (ValueError, "sizes", {"sizes": [], "norm_weight": x[0]}),
         (ValueError, "out shares memory", {"out": x[: DEPTH // 2]}),
-        (ValueError, "residual has shape", {"norm_weight": x[0], "residual": x}),
+    ]
+    summed = [
+        (ValueError, "need a norm_weight", {"quant": "fp8_per_token"}),
+        (ValueError, "residual has shape", {"norm_weight": x[0], "residual": x[:1]}),
         (ValueError, "with norm_weight has none", {"weight": trained, "norm_weight": x[0]}),
     ]
     for function, cases in [
-        (symfuse.all_gather_matmul, both),
-        (symfuse.matmul_reduce_scatter, both + scatter),
+        (symfuse.all_gather_matmul, both + sized),
+        (symfuse.matmul_reduce_scatter, both + sized + summed + scatter),
+        (symfuse.matmul_all_reduce, [*both, *summed, (ValueError, "shares memory", {"out": x})]),
     ]:
         for error, message, change in cases:
             with pytest.raises(error, match=message):

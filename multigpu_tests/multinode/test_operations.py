@@ -12,7 +12,7 @@ import symfuse
 from multigpu_tests.backends import calls, symfuse_group
 from multigpu_tests.fused.test_dispatch import Traffic, stand_in
 from multigpu_tests.fused.test_moe import Layer
-from multigpu_tests.gemms import Gather, Scatter
+from multigpu_tests.gemms import Everywhere, Gather, Scatter
 from multigpu_tests.helpers import guarded, mine, paths, per_rank, place
 from multigpu_tests.nodes import on_nodes, spanning
 from symfuse.multinode import stages
@@ -216,7 +216,7 @@ def test_all_gather_quant(new_context, layout, fmt):
     assert_same_quantized(result, reference.quantize(x, fmt))
 
 
-@pytest.mark.parametrize("kind", [Gather, Scatter])
+@pytest.mark.parametrize("kind", [Gather, Scatter, Everywhere])
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
@@ -251,9 +251,10 @@ def test_parallel_layers_have_the_gradients_of_whole_ones(new_context, layout):
 
 
 @pytest.mark.parametrize("layout", [on_nodes("ab", slow=True)])
-def test_a_gemm_goes_on_to_the_norm(new_context, layout):
+@pytest.mark.parametrize("kind", [Scatter, Everywhere])
+def test_a_gemm_goes_on_to_the_norm(new_context, layout, kind):
     ctx = spanning(new_context, layout)
-    product, weight = Scatter(ctx, "sequential", [2, 1]), random((40,))
+    product, weight = kind(ctx, "sequential", [2, 1]), random((40,))
     result = product(norm_weight=place(ctx, weight))
     assert_same_bits(result.values + 0.0, reference.rmsnorm(product.expected, weight)[0] + 0.0)
 

@@ -1,4 +1,4 @@
-"""The GEMMs on either side of a sequence-parallel block."""
+"""The GEMMs around a sequence-parallel block, and at the end of a tensor-parallel one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from symfuse.api.context import Context
 from symfuse.api.run import run
+from symfuse.fused.matmul.all_reduce import MatmulAllReduce
 from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.fused.planes import OutLike
@@ -93,6 +94,54 @@ def matmul_reduce_scatter(
         weight=weight,
         bias=bias,
         sizes=sizes,
+        x_scales=x_scales,
+        weight_scale=weight_scale,
+        out_dtype=out_dtype,
+        out=out,
+        norm_weight=norm_weight,
+        residual=residual,
+        eps=eps,
+        quant=quant,
+        residual_out=residual_out,
+        weight_offset=weight_offset,
+        keep_normed=keep_normed,
+        algorithm=algorithm,
+    )
+
+
+@never_compiled
+def matmul_all_reduce(
+    x: Tensor,
+    weight: Tensor,
+    ctx: Context,
+    *,
+    bias: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: OutLike = None,
+    norm_weight: Tensor | None = None,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    quant: QuantLike | None = None,
+    residual_out: Tensor | None = None,
+    weight_offset: float = 0.0,
+    keep_normed: bool = False,
+    algorithm: str | None = None,
+) -> Any:
+    """`all_reduce(x @ weight.T, ctx) + bias`: a row-parallel layer that gives every rank all rows.
+
+    The arguments are `matmul_reduce_scatter`'s, and `residual` has all rows too.
+
+    Args:
+        algorithm: "sequential", the default, or "overlapped", which is meant for a decode batch.
+    """
+    return run(
+        MatmulAllReduce,
+        ctx,
+        x=x,
+        weight=weight,
+        bias=bias,
         x_scales=x_scales,
         weight_scale=weight_scale,
         out_dtype=out_dtype,

@@ -7,6 +7,7 @@ from symfuse.comms.all_to_all import AllToAll
 from symfuse.comms.barrier import Barrier
 from symfuse.comms.broadcast import Broadcast
 from symfuse.comms.reduce_scatter import ReduceScatter
+from symfuse.fused.matmul.all_reduce import MatmulAllReduce
 from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.fused.moe.combine import Combine
@@ -38,6 +39,7 @@ OPERATIONS: dict[str, type[Request]] = {
     "reduce_scatter_rmsnorm": ReduceScatterRmsNorm,
     "all_gather_matmul": AllGatherMatmul,
     "matmul_reduce_scatter": MatmulReduceScatter,
+    "matmul_all_reduce": MatmulAllReduce,
     "shared_expert": SharedExpert,
     "dispatch": Dispatch,
     "combine": Combine,

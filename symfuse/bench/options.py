@@ -18,6 +18,7 @@ FUSIONS = {
 MATMULS = {
     "all-gather-matmul": "all_gather_matmul",
     "matmul-reduce-scatter": "matmul_reduce_scatter",
+    "matmul-all-reduce": "matmul_all_reduce",
 }
 TUNABLE = FUSIONS | COLLECTIVES
 OPERATIONS = TUNABLE | {

@@ -13,6 +13,7 @@ from symfuse.comms.all_to_all import AllToAll
 from symfuse.comms.barrier import Agreement, Barrier
 from symfuse.comms.broadcast import Broadcast
 from symfuse.comms.reduce_scatter import ReduceScatter
+from symfuse.fused.matmul.all_reduce import MatmulAllReduce
 from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.fused.moe.combine import Combine
@@ -62,6 +63,7 @@ _PLANNERS: dict[type[Request], Callable[[Nodes, Planner, Any, Buffers], None]] =
     ReduceScatterRmsNorm: fused.reduce_scatter_rmsnorm,
     NormBackward: fused.rmsnorm_backward,
     AllGatherMatmul: fused.all_gather_matmul,
+    MatmulAllReduce: fused.matmul_all_reduce,
     MatmulReduceScatter: fused.matmul_reduce_scatter,
     Combine: experts.combine,
     Dispatch: experts.dispatch,

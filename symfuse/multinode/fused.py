@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from symfuse.fused.matmul.all_reduce import MatmulAllReduce
 from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.local import multiply
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
@@ -150,7 +151,19 @@ def all_gather_matmul(
 def matmul_reduce_scatter(
     nodes: Nodes, plan: Planner, request: MatmulReduceScatter, outputs: Buffers
 ) -> None:
-    with request.summing(plan, outputs) as (gemm, total, shards):
-        multiply(plan, gemm, term := plan.empty((sum(shards.counts), total.shape[1]), total.dtype))
-        plan.call(stages.scatter_sum, nodes, term, dict(enumerate(shards.counts)), "sum", total)
+    job = request.gemm_sum(plan, outputs)
+    sizes, total = job.shards.counts, job.out
+    multiply(plan, job.gemm, term := plan.empty((sum(sizes), total.shape[1]), total.dtype))
+    plan.call(stages.scatter_sum, nodes, term, dict(enumerate(sizes)), "sum", total)
+    job.launch_norm(plan)
+    nodes.record(plan, request.nbytes)
+
+
+def matmul_all_reduce(
+    nodes: Nodes, plan: Planner, request: MatmulAllReduce, outputs: Buffers
+) -> None:
+    job = request.gemm_sum(plan, outputs)
+    multiply(plan, job.gemm, term := plan.empty(job.out.shape, job.out.dtype))
+    plan.call(stages.reduce_everywhere, nodes, term, "sum", job.out)
+    job.launch_norm(plan)
     nodes.record(plan, request.nbytes)

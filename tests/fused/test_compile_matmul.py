@@ -44,7 +44,7 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
         assert re.search(r"st\.global\.v4\.b32|store_dwordx4", kernel.assembly)
     (product,) = (kernel for kernel in built if re.search("matmul|multiply", kernel.kernel.name))
     if arch == "sm_90" and rows >= 64:  # A descriptor makes the overlapped scatter slower.
-        scatters = operation is symfuse.matmul_reduce_scatter and algorithm == "overlapped"
+        scatters = operation is not symfuse.all_gather_matmul and algorithm == "overlapped"
         assert ("cp.async.bulk.tensor" in product.assembly) != scatters
     if algorithm == "overlapped":  # Its rows are not adjacent, and so have no descriptor.
         assert re.search(r"cp\.async\.cg.*, 0x10|load(_lds)?_dwordx4", product.assembly)
@@ -58,6 +58,8 @@ def check_kernels(arch, world, operation, rows, kind, algorithm="overlapped"):
         ("sm_90", 8, symfuse.all_gather_matmul, 1024, "bf16"),
         ("sm_90", 3, symfuse.matmul_reduce_scatter, 1024, "bf16"),
         ("sm_90", 4, symfuse.all_gather_matmul, 1024, "channel", "sequential"),
+        pytest.param(("sm_90", 8, symfuse.matmul_all_reduce, 8, "bf16"), marks=pytest.mark.slow),
+        pytest.param(("sm_90", 2, symfuse.matmul_all_reduce, 1, "block"), marks=pytest.mark.slow),
         ("sm_86", 2, symfuse.all_gather_matmul, 1024, "bf16"),
         ("sm_120", 2, symfuse.matmul_reduce_scatter, 1024, "block"),
         ("gfx90a", 2, symfuse.matmul_reduce_scatter, 1024, "bf16"),

@@ -16,7 +16,7 @@ from symfuse.bench.matmuls import Matmul
 from symfuse.bench.moe_norm import MoeNorm
 from symfuse.bench.options import COLLECTIVES, MATMULS
 from symfuse.bench.peers.local import local_step
-from symfuse.bench.peers.matmuls import beside_collective
+from symfuse.bench.peers.matmuls import before_all_reduce, beside_collective
 from symfuse.bench.peers.moe_norm import behind_weighted_sum
 from symfuse.bench.peers.routing import by_all_gather, by_all_to_all
 from symfuse.bench.peers.training import Collectives, with_gradients
@@ -101,6 +101,8 @@ def _collective(case: Case, group: Any, slot: Slot) -> Call:
 
 
 def _product(case: Matmul, group: Any, slot: Slot) -> Call:
+    if case.replicates:
+        return before_all_reduce(functools.partial(dist.all_reduce, group=group), slot)
     collective = functools.partial(_all_gather if case.gathers else _reduce_scatter, group=group)
     return beside_collective(case, collective, slot)
 

@@ -8,7 +8,7 @@ import torch
 
 from symfuse.bench.case import Call, Case
 from symfuse.bench.contender import Contender, Setting, in_turn
-from symfuse.bench.matmuls import Matmul
+from symfuse.bench.matmuls import Matmul, Unsummed
 from symfuse.bench.slots import Slot
 from symfuse.bench.team import UnavailableError
 
@@ -23,6 +23,11 @@ def beside_collective(case: Matmul, collective: Callable[..., object], slot: Slo
     if case.gathers:
         return in_turn([lambda: collective(whole, x), _gemm(whole, slot, out)], out)
     return in_turn([_gemm(x, slot, whole), lambda: collective(out, whole)], out)
+
+
+def before_all_reduce(all_reduce: Callable[[torch.Tensor], object], slot: Slot) -> Call:
+    out = slot["out"]
+    return in_turn([_gemm(slot["x"], slot, out), lambda: all_reduce(out)], out)
 
 
 def pipelined(case: Matmul, group: str, slot: Slot) -> Call:
@@ -48,4 +53,4 @@ class BareGemm(Contender):
     def _bind(self, case: Matmul, slot: Slot) -> Call:
         if case.gathers:
             return _gemm(slot["whole"].copy_(case.left(case.rank)), slot, slot["out"])
-        return _gemm(slot["x"], slot, slot["whole"])
+        return in_turn([_gemm(slot["x"], slot, slot["whole"])], Unsummed(slot["whole"]))

@@ -187,7 +187,7 @@ class Staged(_AllReduces):
     """On ordinary tensors, which it first copies into symmetric memory."""
 
     def settings(self, case: Case) -> dict[str, Setting]:
-        if isinstance(case, Matmul):
+        if isinstance(case, Matmul) and not case.replicates:
             return {"pipelined": functools.partial(pipelined, case, self._memory.group)}
         return super().settings(case)
 

@@ -278,6 +278,7 @@ class AllGatherMatmul(GemmRequest):
     algorithms = (_Overlapped(), _Sequential())
     per_rank = ("bias", "return_gathered")  # Each has its own columns, and gathers either way.
 
+    sizes: Sequence[int] | None = None
     out: Out = None
     return_gathered: bool = False
 

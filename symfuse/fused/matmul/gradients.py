@@ -1,12 +1,14 @@
-"""The GEMMs' gradients. Each GEMM is the other's backward pass."""
+"""The GEMMs' gradients. The gather and the scatter are each other's backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from symfuse.comms.all_reduce import AllReduce
 from symfuse.comms.reduce_scatter import ReduceScatter
 from symfuse.comms.shards import shard_sizes
+from symfuse.fused.matmul.all_reduce import MatmulAllReduce
 from symfuse.fused.matmul.gather import AllGatherMatmul
 from symfuse.fused.matmul.scatter import MatmulReduceScatter
 from symfuse.runtime.calls import Request
@@ -62,6 +64,12 @@ def _scatter_backward(run: Run, saved: Any, facts: _Facts, gradients: list[Any])
     return {"x": of_x, **_of_parameters(of_all_rows, x, facts)}
 
 
+def _all_reduce_backward(run: Run, saved: Any, facts: _Facts, gradients: list[Any]) -> Gradients:
+    (weight, x), [of_y] = saved, gradients
+    of_sum = run(AllReduce, x=of_y)
+    return {"x": of_sum @ weight if facts.for_x else None, **_of_parameters(of_sum, x, facts)}
+
+
 def _save_scatter(request: Any, outputs: list[Tensor]) -> Any:
     x, sizes = request.x, request.sizes  # The backward pass gathers shards that may be unequal.
     return _save(request, x, sizes or shard_sizes(x.shape[0], request.group.world_size))
@@ -72,4 +80,7 @@ BACKWARDS: dict[type[Request], Backward] = {
         lambda request, outputs: _save(request, outputs[1], request.sizes), _gather_backward
     ),
     MatmulReduceScatter: Backward(_save_scatter, _scatter_backward),
+    MatmulAllReduce: Backward(
+        lambda request, outputs: _save(request, request.x, None), _all_reduce_backward
+    ),
 }

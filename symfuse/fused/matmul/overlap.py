@@ -19,6 +19,8 @@ _LONG_WAIT_ROWS = 256
 
 BY_RULE = Cost(0, 0, 0)
 """The cost model has no GEMMs. So the first algorithm of a table that has this cost is chosen."""
+ON_REQUEST = Cost(0, 0, math.inf)
+"""Only `algorithm=` chooses one that has this cost."""
 
 
 def overlap_cost(comm: Communicator, shards: Parts, *, gather: bool) -> Cost:
@@ -30,7 +32,7 @@ def overlap_cost(comm: Communicator, shards: Parts, *, gather: bool) -> Cost:
         pays = world >= _PCIE_RANKS
     else:
         pays = gather and world >= _NVLINK_GATHER_RANKS
-    return BY_RULE if separate and even and pays and rows >= _OVERLAP_ROWS else Cost(0, 0, math.inf)
+    return BY_RULE if separate and even and pays and rows >= _OVERLAP_ROWS else ON_REQUEST
 
 
 def wait_lightly(plan: Planner, rows: int) -> None:

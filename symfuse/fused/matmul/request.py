@@ -1,4 +1,4 @@
-"""The operands that both sequence-parallel GEMMs take."""
+"""The operands that all fused GEMMs take."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,6 @@ class GemmRequest(Request):
     x: Buffer
     weight: Buffer
     bias: Buffer | None = None
-    sizes: Sequence[int] | None = None
     x_scales: Buffer | None = None
     weight_scale: Buffer | None = None
     out_dtype: torch.dtype | None = None

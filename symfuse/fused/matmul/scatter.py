@@ -5,16 +5,13 @@ make full tiles, every tile loads all links alike, and peer programs sum just th
 made.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from symfuse.comms.algorithm import Algorithm, choose, launch_best
+from symfuse.comms.algorithm import Algorithm, choose
 from symfuse.comms.cost import Cost, scatter_cost
 from symfuse.comms.reduce_scatter import ChunkScatter, PacketScatter, Scatter
 from symfuse.comms.schedule import Parts, Route
@@ -29,12 +26,10 @@ from symfuse.fused.gemm import (
     lines_from,
     tile_at,
 )
-from symfuse.fused.matmul.local import Gemm, column_tiles, gemm_tile, multiply
+from symfuse.fused.matmul.local import column_tiles, gemm_tile, multiply
 from symfuse.fused.matmul.overlap import BY_RULE, overlap_cost, wait_lightly
-from symfuse.fused.matmul.request import GemmRequest
-from symfuse.fused.norm.request import NormRequest
-from symfuse.fused.rows import check_rows
-from symfuse.runtime.calls import Buffer, Buffers, Delivery, Output, Planner
+from symfuse.fused.matmul.row_parallel import GemmSum, RowParallel
+from symfuse.runtime.calls import Buffer, Planner
 from symfuse.runtime.device.addresses import recv_buffer, send_buffer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.floats import narrow
@@ -46,7 +41,6 @@ from symfuse.runtime.launch.compiler import THREADS
 from symfuse.runtime.sizes import ceil_div, next_power_of_2, round_up
 
 _PANEL_STEP = 2 * BLOCK  # Columns: whole tiles, and whole blocks of scales.
-_NO_NORM = "residual, quant and the norm's other options need a norm_weight"
 
 
 @triton.jit
@@ -131,29 +125,22 @@ def _matmul_scatter_kernel(
     finish(link)
 
 
-class _Job(NamedTuple):
-    """`out` gets this rank's shard of the sum of all ranks' GEMMs. `shards` are in rows."""
-
-    gemm: Gemm
-    out: Buffer
-    shards: Parts
-
-    @property
-    def longest_bytes(self) -> int:
-        return max(self.shards.counts) * self.out.shape[1] * self.out.itemsize
-
-    def scatter(self, term: Buffer, total: Buffer) -> Scatter:
-        elements = Parts.adjacent([count * term.shape[1] for count in self.shards.counts])
-        return Scatter(term, total, elements, "sum")
+def _longest_bytes(job: GemmSum) -> int:
+    return max(job.shards.counts) * job.out.shape[1] * job.out.itemsize
 
 
-class _Overlapped(Algorithm[_Job]):
+def _scatter_of(job: GemmSum, term: Buffer, total: Buffer) -> Scatter:
+    elements = Parts.adjacent([count * term.shape[1] for count in job.shards.counts])
+    return Scatter(term, total, elements, "sum")
+
+
+class Overlapped(Algorithm[GemmSum]):
     name = "overlapped"
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: GemmSum) -> Cost:
         return overlap_cost(plan.comm, job.shards, gather=False)
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: GemmSum) -> None:
         comm, out, (x, weight, bias) = plan.comm, job.out, job.gemm.for_kernels(plan)
         width, longest, fmt = out.shape[1], max(*job.shards.counts, 1), x.storage.format
         # Ranks may differ in their depth and their scales, but not in their tiles.
@@ -180,33 +167,34 @@ class _Overlapped(Algorithm[_Job]):
             WIDTH=width,
             BLOCKS=blocks,
         )
+        job.launch_norm(plan)
 
 
-class _WholeTerm(Algorithm[_Job]):
+class _WholeTerm(Algorithm[GemmSum]):
     """The GEMM into a temporary, and a plain reduce-scatter of that."""
 
     def __init__(self, scatter: Algorithm[Scatter]) -> None:
         self.name, self._scatter = scatter.name, scatter
 
-    def _term(self, plan: Planner, job: _Job) -> Buffer:
+    def _term(self, plan: Planner, job: GemmSum) -> Buffer:
         return plan.empty((sum(job.shards.counts), job.out.shape[1]), job.out.dtype)
 
-    def _reduce(self, plan: Planner, job: _Job, term: Buffer, total: Buffer) -> None:
+    def _reduce(self, plan: Planner, job: GemmSum, term: Buffer, total: Buffer) -> None:
         multiply(plan, job.gemm, term)
         wait_lightly(plan, len(term))
-        self._scatter.launch(plan, job.scatter(term, total))
+        self._scatter.launch(plan, _scatter_of(job, term, total))
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
-        return self._scatter.cost(plan, job.scatter(self._term(plan, job), job.out))
+    def cost(self, plan: Planner, job: GemmSum) -> Cost:
+        return self._scatter.cost(plan, _scatter_of(job, self._term(plan, job), job.out))
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: GemmSum) -> None:
         self._reduce(plan, job, self._term(plan, job), job.out)
 
 
 class _Panels(_WholeTerm):
     """The GEMM into the workspace, where peers read it in place: a panel of columns at a time."""
 
-    def _width(self, plan: Planner, job: _Job) -> int:
+    def _width(self, plan: Planner, job: GemmSum) -> int:
         """The columns in each of the fewest panels that fit. Zero if none does."""
         rows, width = sum(job.shards.counts), job.out.shape[1]
         room = len(plan.comm.heap.workspace) // job.out.itemsize
@@ -215,13 +203,13 @@ class _Panels(_WholeTerm):
         most = room // rows // _PANEL_STEP * _PANEL_STEP
         return most and round_up(ceil_div(width, ceil_div(width, most)), _PANEL_STEP)
 
-    def unmet(self, plan: Planner, job: _Job) -> str | None:
+    def unmet(self, plan: Planner, job: GemmSum) -> str | None:
         return None if self._width(plan, job) else "no panel fits the workspace"
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
-        return scatter_cost(Route(pull=True), job.longest_bytes * (plan.comm.world_size - 1))
+    def cost(self, plan: Planner, job: GemmSum) -> Cost:
+        return scatter_cost(Route(pull=True), _longest_bytes(job) * (plan.comm.world_size - 1))
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: GemmSum) -> None:
         rows, out, panel = sum(job.shards.counts), job.out, self._width(plan, job)
         workspace = plan.workspace().retyped(out.dtype)
         for start in range(0, out.shape[1], panel):
@@ -233,7 +221,7 @@ class _Panels(_WholeTerm):
             plan.copy(target, total)
 
 
-class _Sequential(Algorithm[_Job]):
+class _Sequential(Algorithm[GemmSum]):
     name = "sequential"
     _scatters = (
         _WholeTerm(PacketScatter()),
@@ -241,84 +229,37 @@ class _Sequential(Algorithm[_Job]):
         _WholeTerm(ChunkScatter("streamed")),
     )
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: GemmSum) -> Cost:
         return BY_RULE
 
-    def launch(self, plan: Planner, job: _Job) -> None:
-        scatter = choose(plan, self._scatters, job, None, job.longest_bytes)
+    def launch(self, plan: Planner, job: GemmSum) -> None:
+        scatter = choose(plan, self._scatters, job, None, _longest_bytes(job))
         plan.terms["scatter"] = scatter.name
         scatter.launch(plan, job)
+        job.launch_norm(plan)
 
 
-class MatmulReduceScatter(GemmRequest, NormRequest):
+class MatmulReduceScatter(RowParallel):
     name = "matmul_reduce_scatter"
-    algorithms = (_Overlapped(), _Sequential())
-    without_gradient = ("out", "x_scales", "norm_weight", "residual")
+    algorithms = (Overlapped(), _Sequential())
 
-    norm_weight: Buffer | None = None
+    sizes: Sequence[int] | None = None
 
     @property
     def shard_sizes(self) -> tuple[int, ...]:
         return split_sizes("sizes", self.sizes, len(self.x), self.group)
 
     @property
-    def total(self) -> Buffer:
-        """What this rank's rows of the sum are like."""
-        x = self.x
-        shape = own_size(self.sizes, x.shape[0], self.group), *x.shape[1:-1], self.weight.shape[0]
-        return Buffer.unplaced(shape, self.dtype, x.device)
-
-    def check(self) -> None:
-        super().check()
-        split_sizes("sizes", self.sizes, len(self.x), self.group)
-        if self.norm_weight is not None:
-            check_rows("the GEMM's result", self.total)
-            self.check_norm(self.norm_weight, self.outputs()[-1])
-        elif (
-            self.quant is not None
-            or self.residual is not None
-            or self.weight_offset
-            or self.keep_normed
-        ):
-            raise ValueError(_NO_NORM)
-
-    def outputs(self) -> list[Output]:
-        total = self.total
-        if self.norm_weight is None:
-            return [Output("out", self.out, total.shape, total.dtype)]  # type: ignore[arg-type]
-        return self.norm_outputs(total, total.shape[:-1], total.shape)
-
-    def terms(self) -> dict[str, object]:
-        shape, sizes = (len(self.x), *self.total.shape[1:]), self.shard_sizes
-        terms = super().terms() | self.shard_terms(sizes) | {"shape": shape, "sizes": sizes}
-        return terms if self.norm_weight is not None else terms | {"eps": None}
+    def own_rows(self) -> int:
+        return own_size(self.sizes, self.x.shape[0], self.group)
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.x.shape[:-1]) * len(self.weight) * self.dtype.itemsize
+    def shards(self) -> Parts:
+        return self.row_shards(self.shard_sizes)
 
-    @contextmanager
-    def summing(self, plan: Planner, outputs: Buffers) -> Iterator[tuple[Gemm, Buffer, Parts]]:
-        """This rank's GEMM, the matrix for its rows of the sum, and all ranks' rows.
+    def check_shards(self) -> None:
+        split_sizes("sizes", self.sizes, len(self.x), self.group)
 
-        Any norm follows the steps of the block.
-        """
-        weight = self.norm_weight
-        total = outputs[0] if weight is None else plan.empty(self.total.shape, self.dtype)
-        gemm = self.gemm(plan, total)
-        if self.group.rank:  # The bias counts once.
-            gemm = gemm._replace(bias=None)
-        yield gemm, total.as_matrix(), self.row_shards(self.shard_sizes)
-        if weight is not None:
-            self.job(plan, weight, outputs).launch_on(plan, total)
-
-    def plan(self, plan: Planner, outputs: Buffers) -> None:
-        with self.summing(plan, outputs) as job:
-            launch_best(plan, self.algorithms, _Job(*job), self.algorithm, self.nbytes)
-
-    def result(self, outputs: Sequence[Any], by: Delivery) -> Any:
-        if self.norm_weight is not None:
-            return NormRequest.result(self, outputs, by)
-        if self.residual_out is not None:
-            raise ValueError(_NO_NORM)
-        return by.put("out", self.out, outputs[0])
+    def terms(self) -> dict[str, object]:
+        sizes = self.shard_sizes
+        return super().terms() | self.shard_terms(sizes) | {"sizes": sizes}
