@@ -5,6 +5,7 @@ import importlib.util
 
 import pytest
 
+from engine_tests.vllm.servers import machine_variables
 from integration_tests.processes import run_ranks
 
 
@@ -25,6 +26,27 @@ def test_two_ranks_run_the_kernels(server, tmp_path):
     if server == "vllm":  # Its job moves one hook.
         hook = f"ops.fused_allreduce_rms_norm.fused_allreduce_rms_norm of vLLM {vllm_version()}"
         assert log.count("cannot use the hook") == log.count(hook) == 2, log
+
+
+@needs("vllm")
+@pytest.mark.parametrize(
+    ("tp", "dp", "line"),
+    [
+        (2, 1, "ends 3 of 5 MoE layers with moe_all_reduce_rmsnorm"),
+        (1, 2, "runs 2 MoE layers on dispatch and combine"),
+        (2, 2, "runs 2 MoE layers on dispatch and combine"),
+    ],
+    ids=["tensor-parallel", "expert-parallel", "sequence-parallel"],
+)
+def test_vllms_moe_layers_run_the_kernels(tp, dp, line, tmp_path):
+    variables = machine_variables(tp * dp) | {"ENGINE_TEST_MACHINE": "cpu", "HF_HUB_OFFLINE": "1"}
+    variables |= {"SYMFUSE_VLLM": "1", "SYMFUSE_VLLM_MOE": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
+    job = "-m", "integration_tests.vllm_moe_job", tmp_path, tp, dp
+    log = run_ranks(tp * dp, tmp_path, *job, **variables)
+    assert log.count("all checks passed") == tp * dp
+    assert log.count(line) == log.count("to vLLM: the shared expert is among the routed") == 1, log
+    hook = f"hook vllm.model_executor.layers.fused_moe of vLLM {vllm_version()}"
+    assert log.count("cannot use the hook") == log.count(hook) == tp * dp, log
 
 
 def vllm_version():

@@ -26,7 +26,7 @@ _CONFIGS = {
     "dense": ("qwen3", {}),
     "moe": (
         "qwen3_moe",
-        {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 512},
+        {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 4 * _HEAD},
     ),
     "qwen3.5": (
         "qwen3_5_text",

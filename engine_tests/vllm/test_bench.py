@@ -11,7 +11,12 @@ from engine_tests.vllm.servers import GPUS, machine_variables
 
 
 @pytest.mark.gpu  # In the interpreter it takes a quarter of an hour.
-def test_every_contender_is_timed(model_folder, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "suffix", "served"),
+    [("dense", "", ""), ("moe", "", "symfuse ends"), ("moe", ":ep", "on dispatch and combine")],
+    ids=["dense", "moe", "expert-parallel"],
+)
+def test_every_contender_is_timed(model_folder, tmp_path, model, suffix, served):
     report, plot = tmp_path / "report.json", tmp_path / "plot.png"
     command = [
         sys.executable,
@@ -22,12 +27,12 @@ def test_every_contender_is_timed(model_folder, tmp_path):
         "--ranks=2",
         *["--mps"] * (GPUS == 1),
     ]
-    command += ["--model", model_folder("dense"), "--rows=1,2", "--prefill=16", "--rounds=2"]
-    command += ["--json", report, "--plot", plot]
+    command += ["--model", f"{model_folder(model)}{suffix}", "--rows=1,2", "--prefill=16"]
+    command += ["--rounds=2", "--json", report, "--plot", plot]
     done = subprocess.run(
         command, env=os.environ | machine_variables(2), capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and served in done.stderr, done.stderr
     saved = json.loads(report.read_text())
     assert saved["complete"] and len(saved["steps"]) == 3
     for step in saved["steps"]:

@@ -18,6 +18,8 @@ gpu = pytest.mark.gpu
 FP8 = {"quantization": "fp8_per_tensor"}
 BY_HAND = {"worker-extension-cls": "engine_tests.vllm.by_hand.ByHand"}
 EXPERTS = {"enable-expert-parallel": True, "api-server-count": 1}
+MOE = {"SYMFUSE_VLLM_MOE": "1"}
+TRITON = {"moe-backend": "triton"}
 QWEN = {"gdn-prefill-backend": "triton"}  # Its default needs FlashInfer.
 
 
@@ -87,6 +89,42 @@ def test_tokens_are_as_close_to_one_ranks_as_the_stock_engines(start, model, sit
     for server in (stock, judge):
         server.wait_until_ready()
     assert not any(stock.call("symfuse_report"))
+    assert_as_close_as_stock(answers, stock.generate_at_once(PROMPTS), judge)
+
+
+def operations(server, group):
+    """How many calls of each kind the first rank has made."""
+    return server.call("symfuse_report")[0][group]["calls"]
+
+
+@pytest.mark.parametrize("mode", ["piecewise", pytest.param("full", marks=gpu)])
+def test_a_tensor_parallel_moe_runs_on_the_fused_ending(start, mode):
+    settings = {"tp": 2, "mode": mode, "options": TRITON, "variables": MOE}
+    ours, stock = (start("moe", symfuse=on, **settings) for on in (True, False))
+    judge = start("moe", symfuse=False, options=TRITON)
+    ours.wait_until_ready()
+    answers = served(ours, "tp")
+    assert f"symfuse ends {LAYERS} of {LAYERS} MoE layers" in ours.log
+    calls = operations(ours, "tp:0")
+    assert calls["moe_all_reduce_rmsnorm"] * (LAYERS + 1) == calls["all_reduce_rmsnorm"] * LAYERS
+    assert fused_sites(ours) == EVERY and "cannot use the hook" not in ours.log
+    for server in (stock, judge):
+        server.wait_until_ready()
+    assert_as_close_as_stock(answers, stock.generate_at_once(PROMPTS), judge)
+
+
+@pytest.mark.parametrize("mode", ["eager", pytest.param("full", marks=gpu)])
+def test_expert_parallelism_runs_on_dispatch_and_combine(start, mode):
+    settings = {"dp": 2, "mode": mode, "options": EXPERTS | TRITON, "variables": MOE}
+    ours, stock = (start("moe", symfuse=on, **settings) for on in (True, False))
+    judge = start("moe", symfuse=False, options=TRITON)
+    ours.wait_until_ready()
+    answers = served(ours, "ep")
+    assert f"symfuse runs {LAYERS} MoE layers on dispatch and combine" in ours.log
+    assert operations(ours, "ep:0").keys() == {"dispatch", "combine"}
+    assert "reduce_scatter" not in operations(ours, "dp:0")
+    for server in (stock, judge):
+        server.wait_until_ready()
     assert_as_close_as_stock(answers, stock.generate_at_once(PROMPTS), judge)
 
 

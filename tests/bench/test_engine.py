@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from symfuse import cli
-from symfuse.bench.engine import lineup, run
+from symfuse.bench.engine import lineup, models, run
 from symfuse.bench.engine.process import Engine, EngineError
 from symfuse.bench.engine.report import EngineReport
 
@@ -65,6 +65,24 @@ def test_contenders_take_turns(capsys, tmp_path, monkeypatch):
     assert {len(times) for step in report.steps for times in step.times_ms.values()} == {2}
 
 
+def test_an_moe_model_runs_with_tensor_or_expert_parallelism(tmp_path, monkeypatch):
+    def launch(name, contender):
+        load = lineup.Load(models.find_model(name, tmp_path), 4, [32], 64, 1)
+        command, variables = lineup.ENGINES["vllm"].launch(contender, load)
+        return {*command, *(f"{name}={value}" for name, value in variables.items())}
+
+    monkeypatch.delenv("SYMFUSE_VLLM_MOE", raising=False)
+    ours, triton = {"SYMFUSE_VLLM=1", "SYMFUSE_VLLM_MOE=1"}, "--moe-backend=triton"
+    by_tensor = {"--tensor-parallel-size=4", "--kv-cache-memory-bytes=4096", triton}
+    by_expert = {"--data-parallel-size=4", "--kv-cache-memory-bytes=16384"}
+    by_expert.add("--enable-expert-parallel")
+    assert launch("moe", "symfuse") & (ours | by_tensor | by_expert) == ours | by_tensor
+    assert launch("moe:ep", "symfuse") & (ours | by_tensor | by_expert) == ours | by_expert
+    assert triton in launch("moe", "nccl") - launch("moe", "own") - launch("deep", "nccl")
+    monkeypatch.setenv("SYMFUSE_VLLM_MOE", "0")
+    assert "SYMFUSE_VLLM_MOE=0" in launch("moe", "symfuse")
+
+
 def test_a_decode_step_is_the_difference_of_two_requests():
     def complete(kind, engine, batch, prompt, tokens):
         return 100 + 3 * tokens
@@ -116,12 +134,15 @@ def test_a_damaged_report_is_named(capsys, tmp_path):
         ("engine --ranks 2 --hidden 64", "takes only"),
         ("engine --ranks 2 --peers gloo", "peers are nccl, own, limit, not gloo"),
         ("engine --ranks 2 --model nowhere", "folder with a language model's config.json"),
+        ("engine --ranks 2 --model deep:ep", "is for a model with experts, and deep has none"),
+        ("engine --ranks 2 --model moe:ep --engine sglang", "with --engine vllm only"),
         ("all-reduce --rounds 3", "are for engine"),
         ("all-reduce --peers limit", "are for engine"),
         (f"--load {SAVED} {SAVED.with_name('test_bench_v1.json')}", "cannot be shown together"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
-def test_bad_flags(capsys, arguments, message):
+def test_bad_flags(capsys, arguments, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     status, output = bench(capsys, *arguments.split())
     assert status == 2 and message in output

@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import triton
 
 import symfuse
 from symfuse.integrations.serving.rehearsal import Rehearsal
+from symfuse.integrations.vllm.moe_exchange import Exchange
 from symfuse.runtime.launch import compiler, kernels
 from symfuse.runtime.launch.background import Background
 from symfuse.runtime.launch.parameters import flatten
@@ -33,9 +35,10 @@ def forward(ctx, rows, norms, rng):
     symfuse.reduce_scatter(torch.empty(sum(sizes), HIDDEN, dtype=x.dtype), ctx, sizes=sizes)
 
 
-@pytest.mark.parametrize("world_size", [2, 8, pytest.param(3, marks=pytest.mark.slow)])
-def test_no_batch_needs_another_kernel(world_size):
-    built, rng = set(), random.Random(0)
+@contextmanager
+def noting_kernels(world_size):
+    """A context, the kernels that it would build, and the start of a background compilation."""
+    built = set()
 
     def note(kernel, args, constants, arch, threads):
         built.add((kernel, threads, flatten(args, [], []), *constants.items()))
@@ -45,6 +48,13 @@ def test_no_batch_needs_another_kernel(world_size):
         mock.patch.object(kernels, "build", note),
         mock.patch.object(Background, "start") as start,
     ):
+        yield ctx, built, start
+
+
+@pytest.mark.parametrize("world_size", [2, 8, pytest.param(3, marks=pytest.mark.slow)])
+def test_no_batch_needs_another_kernel(world_size):
+    rng = random.Random(0)
+    with noting_kernels(world_size) as (ctx, built, start):
         norms, rehearsal = torch.empty(2, HIDDEN, dtype=torch.bfloat16), Rehearsal(ctx, MOST)
         for _ in range(2):
             forward(ctx, 64, norms, rng)
@@ -55,6 +65,33 @@ def test_no_batch_needs_another_kernel(world_size):
         for rows in [*range(1, 40), *rng.sample(range(40, MOST), 60), MOST]:
             forward(ctx, rows, norms, rng)
     assert built == loaded and 10 < len(loaded) < 50
+
+
+def moe_layers(ctx, rows, exchange, norm, rng):
+    """As the vLLM plugin runs them, with expert parallelism and with tensor parallelism."""
+    x, residual = torch.empty(2, rows, HIDDEN, dtype=torch.bfloat16)
+    ids, weights = torch.empty(rows, 6, dtype=torch.int32), torch.empty(rows, 6)
+    y, *_ = exchange.send(x, weights, ids, [], rng.randint(max(rows, 1), MOST // 4))
+    exchange.bring_back(y, torch.empty_like(x))
+    if rows:
+        y = torch.empty(6 * rows, HIDDEN, dtype=x.dtype)
+        options = {"shared_output": x, "residual": residual}
+        symfuse.moe_all_reduce_rmsnorm(y, ids, weights, norm, ctx, **options)
+
+
+@pytest.mark.parametrize("world_size", [2, pytest.param(8, marks=pytest.mark.slow)])
+def test_no_batch_of_an_moe_model_needs_another_kernel(world_size):
+    rng = random.Random(0)
+    with noting_kernels(world_size) as (ctx, built, _):
+        norm, exchange = torch.empty(HIDDEN, dtype=torch.bfloat16), Exchange(ctx, 16)
+        rehearsal = Rehearsal(ctx, MOST // 4)
+        moe_layers(ctx, MOST // 4, exchange, norm, rng)
+        warmed_up = set(built)
+        rehearsal.finish()
+        loaded = set(built)
+        for rows in [*range(20), *rng.sample(range(20, MOST // 4), 10)]:
+            moe_layers(ctx, rows, exchange, norm, rng)
+    assert warmed_up < loaded == built and rehearsal.fused_sites == 1
 
 
 def test_a_bad_call_gets_its_own_error():

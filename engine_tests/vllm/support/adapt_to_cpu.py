@@ -3,6 +3,8 @@
 The scheduler, the executor and the model runner are the GPU's, asynchronous scheduling included.
 """
 
+import experts_on_cpu
+
 VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
@@ -34,9 +36,12 @@ def warm_up(cpu_worker):
     import torch
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    if not hasattr(torch.ops._C, "rotary_embedding"):  # vLLM's last pass looks it up.
-        torch.library.define("_C::rotary_embedding", "() -> ()")
     cpu_worker.CPUWorker._should_warm_up_model = lambda worker: True
+
+
+def skip_the_last_pass(passes):
+    """It is for vLLM's CUDA ops, which it looks up."""
+    passes.FixFunctionalizationPass.__call__ = lambda self, graph: None
 
 
 def plain_linear_layers(utils):
@@ -82,6 +87,8 @@ CHANGES = {
     "vllm.platforms": detect_the_cpu,
     "vllm.platforms.cpu": keep_the_gpus_settings,
     "vllm.v1.worker.cpu_worker": warm_up,
+    "vllm.compilation.passes.utility.fix_functionalization": skip_the_last_pass,
     "vllm.model_executor.layers.utils": plain_linear_layers,
     "vllm.v1.attention.backends.cpu_attn": plain_attention,
+    **experts_on_cpu.CHANGES,
 }

@@ -25,6 +25,8 @@ def bench_engine(args: argparse.Namespace) -> int:
         models = [find_model(name, cache) for name in dict.fromkeys(options.models)]
     except ValueError as error:
         refuse(str(error))
+    if options.engine == "sglang" and any(model.is_expert_parallel for model in models):
+        refuse("expert parallelism is timed with --engine vllm only")
     if importlib.util.find_spec(options.engine) is None:
         refuse(f"{options.engine} is not installed here: pip install {options.engine}")
     logs = Path(tempfile.mkdtemp(prefix="symfuse-engines-"))

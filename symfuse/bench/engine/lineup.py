@@ -1,12 +1,14 @@
 """How each engine is started as each contender, and asked for tokens."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from symfuse.bench.engine.models import Model
 from symfuse.bench.engine.process import Engine
+from symfuse.runtime.sizes import ceil_div
 
 OURS, NCCL, OWN, LIMIT = CONTENDERS = "symfuse", "nccl", "own", "limit"
 """`OWN` is the engine at its defaults, and `LIMIT` the engine with its collectives removed."""
@@ -34,11 +36,13 @@ VLLM_ON_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINF
 
 
 def _vllm(contender: str, load: Load) -> Launch:
-    compilation: dict[str, object] = {"cudagraph_capture_sizes": sorted({1, *load.batches})}
+    batches = {1, *load.batches}
+    if load.model.is_expert_parallel:  # The requests are spread over the ranks.
+        batches |= {ceil_div(batch, load.ranks) for batch in batches}
+    compilation: dict[str, object] = {"cudagraph_capture_sizes": sorted(batches)}
     options = {
         "served-model-name": "model",
         "load-format": "dummy",
-        "tensor-parallel-size": load.ranks,
         "max-model-len": load.length,
         "max-num-seqs": max(load.batches),
         "max-num-batched-tokens": max(load.length, *load.batches),
@@ -48,6 +52,15 @@ def _vllm(contender: str, load: Load) -> Launch:
     }
     flags = ["--skip-tokenizer-init", "--no-enable-prefix-caching", "--disable-log-stats"]
     variables = VLLM_OFFLINE | {"SYMFUSE_VLLM": str(int(contender == OURS))}
+    if load.model.is_expert_parallel:
+        options |= {"data-parallel-size": load.ranks, "api-server-count": 1}
+        flags.append("--enable-expert-parallel")
+    else:
+        options["tensor-parallel-size"] = load.ranks
+        if load.model.has_experts and not load.model.is_quantised and contender != OWN:
+            options["moe-backend"] = "triton"  # The fused ending needs it.
+    if load.model.has_experts:
+        variables["SYMFUSE_VLLM_MOE"] = os.environ.get("SYMFUSE_VLLM_MOE") or "1"
     if contender in (NCCL, LIMIT):
         flags.append("--disable-custom-all-reduce")
         variables |= VLLM_ON_NCCL

@@ -1,6 +1,7 @@
 """Starting every contender, and timing them in turn."""
 
 import importlib.metadata
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 
 from symfuse.bench.engine.lineup import CONTENDERS, ENGINES, OURS, Kind, Load
-from symfuse.bench.engine.models import BUILT_IN, Model
+from symfuse.bench.engine.models import Model
 from symfuse.bench.engine.process import Engine, EngineError
 from symfuse.bench.engine.report import EngineReport, Step
 from symfuse.bench.progress import Progress
@@ -29,7 +30,7 @@ _LARGEST_PAGE = 128
 class EngineOptions:
     ranks: int
     engine: str = "vllm"
-    models: list[str] = field(default_factory=lambda: [*BUILT_IN])
+    models: list[str] = field(default_factory=lambda: ["deep", "shallow"])
     rows: list[int] = field(default_factory=lambda: [1, 32, 256])
     prefill: int = 4096
     peers: list[str] = field(default_factory=lambda: [*CONTENDERS[1:]])
@@ -96,6 +97,8 @@ def _contenders(options: EngineOptions, model: Model, logs: Path) -> Iterator[di
                 f"symfuse serves no group of this engine: see {logs / OURS}.log, and check that "
                 f"symfuse is installed in the environment of {options.engine}"
             )
+        if moe := re.search("symfuse .* MoE layers.*", engines[OURS].log):
+            _say(f"{model.name}: {moe[0]}")
         yield engines
 
 

@@ -16,6 +16,7 @@ from symfuse.api.context import Context
 from symfuse.api.warm_up import row_counts
 from symfuse.comms.all_to_all import AllToAll
 from symfuse.comms.reduce_scatter import ReduceScatter
+from symfuse.fused.moe.dispatch import Dispatch
 from symfuse.runtime.calls import Buffer, Request
 from symfuse.runtime.calls.key import Found, buffer_of, walk
 from symfuse.runtime.calls.node import NodeExecutor
@@ -24,7 +25,7 @@ from symfuse.runtime.calls.survey import Variant
 from symfuse.runtime.launch.background import Background
 from symfuse.runtime.launch.buffers import row_major
 
-_HAVE_ROWS = ("x", "residual")
+_HAVE_ROWS = ("x", "residual", "y", "topk_rows", "topk_weights", "shared_output")
 _IMMATERIAL = ("out", "residual_out", "sizes")
 """Kernels are the same wherever they write, and unequal shards take those of equal ones."""
 _VECTOR_BYTES = 16
@@ -61,7 +62,9 @@ class Rehearsal:
         with suppress(TypeError, ValueError, RuntimeError):  # The call itself will say why.
             if isinstance(weight := arguments.get("weight"), torch.Tensor):
                 self._weights.add(weight.data_ptr())
-            x = arguments.get("x")
+            if kind is Dispatch:  # Like `combine`, it has the same kernels for any batch.
+                return
+            x = arguments.get("x", arguments.get("topk_rows"))
             if not isinstance(x, torch.Tensor) or self._executor.group.arch.backend == "cpu":
                 return
             arguments = {name: it for name, it in arguments.items() if name not in _IMMATERIAL}
@@ -80,7 +83,7 @@ class Rehearsal:
             for slot, (identity, tensor) in enumerate(tensors.items())
         }
         request: Any = make_request(kind, group, arguments, buffers, 0)
-        for rows in self._row_counts(request.x):
+        for rows in self._row_counts(request.x if "x" in arguments else request.term):
             other = _with_rows(request, rows)
             for key, variant in self._executor.variants_of(other, [*buffers.values()]).items():
                 if key not in self._variants:

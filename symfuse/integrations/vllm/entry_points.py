@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from symfuse.integrations.vllm import by_hand
-from symfuse.integrations.vllm.server import server
+from symfuse.integrations.vllm.server import check_parameters, server
 
 _LAYERS = "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm"
 _OPS = "vllm.models.common.ops.fused_allreduce_rms_norm"
@@ -64,7 +64,5 @@ def _replace(module: str, *functions: Callable[..., Any]) -> None:
 def _find(module: str, function: Callable[..., Any]) -> object:
     original = getattr(importlib.import_module(module), function.__name__)
     if inspect.isfunction(original):  # FlashInfer's is an op, or None.
-        theirs, ours = ([*inspect.signature(f).parameters] for f in (original, function))
-        if theirs != ours:
-            raise TypeError(f"its parameters are now {', '.join(theirs)}")
+        check_parameters(original, function)
     return original

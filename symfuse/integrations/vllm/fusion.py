@@ -15,6 +15,8 @@ from symfuse.integrations.inductor.graphs import is_op, value
 from symfuse.integrations.inductor.patterns import Norm
 from symfuse.integrations.inductor.rewrite import Site, Sum
 from symfuse.integrations.serving.calls import can_reduce
+from symfuse.integrations.vllm import moe
+from symfuse.integrations.vllm.moe_rewrite import fuse_layers
 from symfuse.integrations.vllm.server import PREFIX, server
 from symfuse.runtime import torch_private
 
@@ -61,6 +63,8 @@ class VllmFusionPass(FusionPass, inductor_pass.InductorPass):  # type: ignore[mi
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
+        if moe.ending:
+            fuse_layers(graph)
         if users := self._users_pass:
             context = inductor_pass._pass_context  # None in some modes.
             if context is None or users.is_applicable_for_range(context.compile_range):
@@ -69,7 +73,8 @@ class VllmFusionPass(FusionPass, inductor_pass.InductorPass):  # type: ignore[mi
     def uuid(self) -> str:
         served = sorted(name for name in by_name if name.startswith(PREFIX))
         users = self._users_pass and self._users_pass.uuid()
-        return self.hash_dict({"sources": super().uuid(), "groups": served, "then": users})
+        facts = {"groups": served, "moe": (moe.is_on(), bool(moe.ending)), "then": users}
+        return self.hash_dict({"sources": super().uuid(), **facts})
 
     def _sum(self, node: Node) -> Sum | None:
         if arguments := _arguments(node, "vllm", "all_reduce"):

@@ -1,7 +1,9 @@
 """The plugin's state in this process, and its answer to a release of vLLM that it does not fit."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from vllm.logger import init_logger
 from vllm.version import __version__
@@ -33,3 +35,9 @@ def require(owner: type, *methods: str) -> None:
     for method in methods:
         with essential(f"{owner.__name__}.{method}"):
             getattr(owner, method)
+
+
+def check_parameters(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+    theirs, ours = ([*inspect.signature(f).parameters] for f in (original, replacement))
+    if theirs != ours:
+        raise TypeError(f"its parameters are now {', '.join(theirs)}")

@@ -18,6 +18,7 @@ with essential("WorkerWrapperBase"):
     from vllm.v1.outputs import AsyncModelRunnerOutput
     from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
+    from symfuse.integrations.vllm import moe
     from symfuse.integrations.vllm.entry_points import serving_entry_points
 
 Method = Callable[..., Any]
@@ -48,11 +49,14 @@ class _Hooks:
     def __init__(self) -> None:
         self._pipeline: Pipeline | None = None
         self._check_earlier_stages: Callable[[], None] = lambda: None
+        self._log_moe: Callable[[], None] = lambda: None
 
     def load_model(self, original: Method, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         server.meet(get_world_group().cpu_group)
         with serving_entry_points(wrapper.vllm_config):
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+        self._log_moe = moe.serve(wrapper.vllm_config)
+        return result
 
     def compile_or_warm_up_model(
         self, original: Method, wrapper: Any, *args: Any, **kwargs: Any
@@ -62,6 +66,7 @@ class _Hooks:
         # With the others, the worker is part of the user's own program.
         has_own_process = parallel.distributed_executor_backend not in ("uni", "external_launcher")
         server.ready(in_step=has_own_process and not _may_drift_apart(wrapper.vllm_config))
+        self._log_moe()
         if has_own_process:
             Helper(target=_exit_after_a_fault, name="symfuse-vllm", daemon=True).start()
         self._pipeline = None
