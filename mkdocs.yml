@@ -5,31 +5,30 @@ hooks: [scripts/mkdocs_hooks.py]
 watch: [README.md, symfuse]
 
 nav:
-  - aiter.md
-  - api.md
-  - autograd.md
-  - backend.md
-  - benchmarks.md
-  - compile.md
-  - design.md
-  - development.md
-  - doctor.md
-  - evidence.md
-  - experts.md
-  - formats.md
-  - hardware.md
-  - kernels.md
-  - launching.md
-  - matmul.md
-  - moe.md
-  - nodes.md
-  - performance.md
-  - reference.md
-  - report.md
-  - serving.md
-  - sglang.md
-  - training.md
-  - troubleshooting.md
+  - index.md
+  - tutorial.md
+  - Guides: [serving.md, training.md, moe.md, aiter.md, benchmarking.md, kernels.md]
+  - Reference:
+      - api.md
+      - reference.md
+      - backend.md
+      - vllm.md
+      - sglang.md
+      - formats.md
+      - experts.md
+      - matmul.md
+      - autograd.md
+      - compile.md
+      - launching.md
+      - nodes.md
+      - benchmarks.md
+      - doctor.md
+      - report.md
+      - environment.md
+      - hardware.md
+      - troubleshooting.md
+      - glossary.md
+  - Design and evidence: [design.md, performance.md, evidence.md, development.md]
 
 not_in_nav: read-me.md
 
