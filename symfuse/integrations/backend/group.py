@@ -247,10 +247,12 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         serve.reduce_scatter_each,
     )
 
-    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
+    def all_gather_single_coalesced(
+        self, output_lists: Any, input_list: Any, opts: Any = None
+    ) -> dist.Work:
         """In PyTorch 2.11 a coalescing block gives no options."""
         opts = opts or dist.distributed_c10d.AllgatherOptions()
-        return self._all_gather_each(outputs, inputs, opts)
+        return self._all_gather_each(output_lists, input_list, opts)
 
     allgather_into_tensor_coalesced = all_gather_single_coalesced
 

@@ -140,7 +140,7 @@ def _scales_each_token(quant: Any) -> bool:
 
 def _end(layers: list[Any], config: Any) -> Callable[[], str]:
     global ending
-    ctx = getattr(get_tp_group().device_communicator, "ctx", None)
+    ctx: Any = getattr(get_tp_group().device_communicator, "ctx", None)
     triton_experts = _find("experts.triton_moe.TritonExperts")
     for layer in layers:
         kind = type(_kernel(layer).fused_experts)

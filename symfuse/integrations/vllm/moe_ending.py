@@ -56,7 +56,8 @@ class Ending:
 
     def _run(self, *arguments: Any) -> list[Tensor]:
         layer, (has_shared, scale, ctx, *norm) = _split(arguments)
-        self._held = held = []
+        held: list[Tensor] = []
+        self._held = held
         try:
             if has_shared:
                 shared, routed = torch.ops.vllm.moe_forward_shared(*layer)

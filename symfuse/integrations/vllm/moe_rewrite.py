@@ -22,8 +22,8 @@ class _Layer(NamedTuple):
 
 
 def fuse_layers(graph: Graph) -> None:
-    norms = graph.find_nodes(op="call_function", target=torch.ops.symfuse.all_reduce_rmsnorm.default)
-    for norm in norms:
+    fused_norm = torch.ops.symfuse.all_reduce_rmsnorm.default
+    for norm in graph.find_nodes(op="call_function", target=fused_norm):
         ctx, x, *options = norm.args
         layer = _layer_of(x)
         if layer and _is_fusible(layer, norm) and graphs.can_hoist(options, layer.nodes[-1]):
