@@ -57,7 +57,7 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: { returns_multiple_items: false, returns_named_value: false, warnings: false }
+            docstring_options: { returns_multiple_items: false, returns_named_value: false, warn_missing_types: false }
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

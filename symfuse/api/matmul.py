@@ -35,10 +35,18 @@ def all_gather_matmul(
 
     Args:
         x: `[own rows, ..., K]`.
-        weight: `[N, K]` in `x`'s dtype, with `bias` `[N]`. Ranks may differ in `N`.
-        x_scales, weight_scale: for fp8, whose result is bf16 unless `out_dtype` names another.
-        return_gathered: return `(result, gathered x)`. For fp8 the latter is `(values, scales)`.
+        weight: `[N, K]` in `x`'s dtype. Ranks may differ in `N`.
+        bias: This rank's, `[N]`.
+        sizes: Each rank's rows. By default they are equal.
+        x_scales: The fp32 scales of an fp8 `x`: one in all, for each row, or for each 128 elements.
+        weight_scale: Those of an fp8 `weight`: one in all, for each row, or for each 128 x 128.
+        out_dtype: For fp8, the dtype of the result and the bias. By default it is bf16.
+        out: Where the result goes. It must not overlap an input.
+        return_gathered: Return `(result, gathered x)`. For fp8 the latter is `(values, scales)`.
         algorithm: "overlapped" or "sequential".
+
+    Returns:
+        `[all rows, ..., N]`. It has a gradient, except with `out` or fp8.
     """
     return run(
         AllGatherMatmul,
@@ -80,12 +88,18 @@ def matmul_reduce_scatter(
     """`reduce_scatter(x @ weight.T, ctx, sizes=sizes) + bias`: a row-parallel linear layer.
 
     Args:
-        x: `[rows, ..., K]`. Ranks may differ in `K`.
-        weight: `[N, K]` in `x`'s dtype. `bias` is `[N]`, the same on all ranks, and counts once.
-        x_scales, weight_scale: for fp8, whose result is bf16 unless `out_dtype` names another.
-        norm_weight: go on to add `residual` to this rank's rows, normalise and quantise them, and
-            return a `NormResult`. The arguments after it are `reduce_scatter_rmsnorm`'s.
+        x: `[all rows, ..., K]`. Ranks may differ in `K`.
+        weight: `[N, K]` in `x`'s dtype.
+        bias: `[N]`, the same on all ranks. It counts once.
+        sizes: Each rank's rows. By default they are those of `shard_range`.
+        x_scales: For fp8. It, `weight_scale`, `out_dtype` and `out` are as in `all_gather_matmul`.
+        norm_weight: Go on to add `residual` to this rank's rows, normalise and quantise them.
+            The arguments after it are `reduce_scatter_rmsnorm`'s.
         algorithm: "overlapped" or "sequential".
+
+    Returns:
+        `[own rows, ..., N]`, or with `norm_weight` a `NormResult`. The former has a gradient,
+        except with `out` or fp8.
     """
     return run(
         MatmulReduceScatter,
