@@ -242,6 +242,16 @@ def test_gradients_of_the_gathered_input_and_of_gradients(ctx):
     torch.testing.assert_close(weight.grad.cpu(), weights.grad[ctx.rank])
 
 
+@pytest.mark.ranks(2)
+def test_the_all_reduce_refuses_a_second_derivative(ctx):
+    x, weight = (torch.ones(2, 16, device=ctx.device, requires_grad=True) for _ in range(2))
+    loss = symfuse.matmul_all_reduce(x, weight, ctx).square().sum()
+    with pytest.raises(ValueError, match="no second derivative"):
+        torch.autograd.grad(loss, x, create_graph=True)
+    loss.backward()
+    assert (x.grad == 256).all()
+
+
 class NoGradient(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, gradient: None)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from symfuse.comms.all_reduce import AllReduce
@@ -66,6 +67,11 @@ def _scatter_backward(run: Run, saved: Any, facts: _Facts, gradients: list[Any])
 
 def _all_reduce_backward(run: Run, saved: Any, facts: _Facts, gradients: list[Any]) -> Gradients:
     (weight, x), [of_y] = saved, gradients
+    if torch.is_grad_enabled() and of_y.requires_grad:  # The sum below would drop a term.
+        raise ValueError(
+            "matmul_all_reduce has no second derivative: leave out create_graph=True, or use "
+            "matmul_reduce_scatter and all_gather_matmul"
+        )
     of_sum = run(AllReduce, x=of_y)
     return {"x": of_sum @ weight if facts.for_x else None, **_of_parameters(of_sum, x, facts)}
 
