@@ -51,7 +51,7 @@ _WARM_UP_PATIENCE = 60.0
 
 _WARM_UP_SIZES = [1 << power for power in range(10, 29)]
 _THREADS = 64
-_TICKS, _POISONED = tl.constexpr(TICKS), tl.constexpr(layout.Fault.POISONED.value)
+_RANKS_TICKS, _PEER_FAILED = tl.constexpr(TICKS), tl.constexpr(layout.Fault.POISONED.value)
 
 _logger = logging.getLogger("symfuse")
 _never_released: list[Communicator] = []
@@ -60,7 +60,7 @@ _never_released: list[Communicator] = []
 @triton.jit
 def _tick(frame: Frame, IS_WAITING: tl.constexpr) -> None:
     thread = tl.arange(0, frame.program.threads)
-    word = frame.status.to(tl.pointer_type(tl.int64)) + _TICKS + frame.rank + thread
+    word = frame.status.to(tl.pointer_type(tl.int64)) + _RANKS_TICKS + frame.rank + thread
     ticks = tl.load(word, thread == 0, 0, volatile=True)
     tl.store(word, (ticks | 1) + 1 + IS_WAITING, thread == 0)
 
@@ -82,7 +82,7 @@ def _leave_kernel(frame: Frame) -> None:
         records = frame.status.to(tl.pointer_type(tl.int64)) + rank * layout.RECORD_WORDS
         verdicts = tl.load(records + layout.VERDICT, rank < len(frame.heaps), 0, volatile=True)
         # A rank aborts NCCL only after a fault is posted, so none of its junk gets past this.
-        link = with_fault(link, tl.max(verdicts) != 0, _POISONED, 0)
+        link = with_fault(link, tl.max(verdicts) != 0, _PEER_FAILED, 0)
     if healthy(link):
         _tick(frame, 0)
     finish(link)

@@ -95,7 +95,7 @@ def report_of(times):
     report = Report.load(Path(__file__).parents[1] / "bench" / "test_bench_v1.json")
 
     def result(time_us, **tried):
-        return Result(graph_us=time_us, eager_us=0, wrong=0, setting="", tried=tried)
+        return Result(graph_us=time_us, eager_us=time_us, wrong=0, setting="", tried=tried)
 
     points = []
     for size, (ours, nccl) in times.items():

@@ -8,7 +8,7 @@ from symfuse.fused.moe.mlp import Routed
 from symfuse.runtime.calls import Buffer, Planner
 from symfuse.runtime.device.target import admit_next_kernel, await_stream
 
-_BLOCK = tl.constexpr(2048)
+_CHOICES_AT_ONCE = tl.constexpr(2048)
 
 
 @triton.jit
@@ -25,16 +25,16 @@ def _sort_kernel(
     """A program for each expert. It finds its first row by itself, and so waits for no other."""
     await_stream(ARCH)
     admit_next_kernel(ARCH)
-    expert, index = tl.program_id(0), tl.arange(0, _BLOCK)
+    expert, index = tl.program_id(0), tl.arange(0, _CHOICES_AT_ONCE)
     earlier = tl.zeros_like(index)
-    for done in range(0, choices, _BLOCK):
+    for done in range(0, choices, _CHOICES_AT_ONCE):
         at = done + index
         chosen = tl.load(ids + at, at < choices, -1).to(tl.int64) - first_expert
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
         is_elsewhere = (chosen < 0) | (chosen >= tl.num_programs(0))
         tl.store(rows + at, -1, is_elsewhere & (at < choices) & (expert == 0))
     end = tl.sum(earlier)
-    for done in range(0, choices, _BLOCK):
+    for done in range(0, choices, _CHOICES_AT_ONCE):
         at = done + index
         match = tl.load(ids + at, at < choices, -1).to(tl.int64) - first_expert == expert
         row = end + tl.cumsum(match.to(tl.int32), 0) - 1
