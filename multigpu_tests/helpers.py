@@ -11,10 +11,10 @@ import torch.distributed as dist
 from tests.tensors import JUNK, bits, junk, random
 
 
-def on(ranks, *values):
+def on(ranks, *values, slow=False):
     """A parameter set that runs at one world size, or at a tuple of them."""
     sizes = ranks if isinstance(ranks, tuple) else (ranks,)
-    return pytest.param(*values, marks=pytest.mark.ranks(*sizes))
+    return pytest.param(*values, marks=[pytest.mark.ranks(*sizes), *[pytest.mark.slow] * slow])
 
 
 def spread(cases, over):

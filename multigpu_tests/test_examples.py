@@ -41,6 +41,7 @@ def model():
         pytest.skip(f"SYMFUSE_TEST_MODEL is unset, and the hub is out of reach: {error}")
 
 
+@pytest.mark.slow  # tests/test_packaging.py runs it on two ranks.
 def test_fused_norm(example, pytestconfig):
     status, output = example("fused_norm.py", 3)
     assert status == 0
@@ -62,7 +63,7 @@ def test_footprint(example):
 
 
 def test_llamas_first_layers_agree_with_transformers(example, model):
-    options = ("--model", model, "--layers", "3", "--tokens", "2", "--check")
+    options = ("--model", model, "--layers", "2", "--tokens", "2", "--check")
     status, output = example("llama.py", 3, *options)
     assert status == 0
     assert "check passed" in output

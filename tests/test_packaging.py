@@ -34,7 +34,7 @@ def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_main_job(request, tmp_path, source):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]

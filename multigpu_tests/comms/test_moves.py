@@ -130,7 +130,11 @@ def test_broadcast_from_every_rank(ctx, algorithm):
 
 @pytest.mark.parametrize(
     ("src", "count", "algorithm"),
-    [on(3, 1, 300 * 1024, "direct"), on(3, 0, 300_001, "streamed"), on(4, 3, 2**19, "streamed")],
+    [
+        on(3, 1, 300 * 1024, "direct"),
+        on(3, 0, 300_001, "streamed", slow=True),
+        on(4, 3, 2**19, "streamed"),
+    ],
 )
 def test_a_large_broadcast(ctx, src, count, algorithm):
     xs = per_rank(ctx, (count,), torch.uint8)

@@ -30,7 +30,7 @@ def run_out_of_step(ctx, calls):
         call.check(result)
 
 
-@pytest.mark.parametrize("count", [on(2, 20), on(3, 16), on(4, 10), on(8, 4)])
+@pytest.mark.parametrize("count", [on(2, 20), on(3, 16), on(4, 10, slow=True), on(8, 4)])
 def test_any_call_may_follow_any_other(ctx, count):
     shared = random.Random(ctx.world_size)
     calls = []

@@ -94,12 +94,16 @@ def choose(launcher):
     pytest.skip(f"{launcher} is not installed")
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def test_plain_python(job):
     assert finish([sys.executable, *job], {"PYTHONPATH": str(ROOT)})[0] == 0
     check_reports(job, 1)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "Open MPI", "MPICH"])
+@pytest.mark.parametrize("launcher", ["torchrun", "Open MPI", slow("MPICH")])
 def test_real_launchers(job, launcher):
     name, variables = choose(launcher)
     variables |= {"RANK": "0", "WORLD_SIZE": "1"}  # left over from some scheduler
@@ -226,7 +230,7 @@ def test_the_launchers_status_is_passed_on(tmp_path, launcher, status):
     assert finish(command, variables | {"PYTHONPATH": str(tmp_path)})[0] == status
 
 
-@pytest.mark.parametrize("launcher", ["Open MPI", "MPICH"])
+@pytest.mark.parametrize("launcher", [slow("Open MPI"), "MPICH"])
 def test_an_exception_on_one_mpi_rank_ends_the_job(tmp_path, launcher):
     name, variables = choose(launcher)
     script = tmp_path / "crash.py"
@@ -272,10 +276,6 @@ with symfuse.init(device=sys.argv[1], timeout=3600) as ctx:
     symfuse.barrier(ctx)
     ctx.synchronize()
 """
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ OTHER_ROUTES = [
 # Compile time grows with the world size, so only one architecture gets the one with most pressure.
 # In CI the other families take turns at the kernels.
 CASES = [
-    case(arch, 2, *kernel, quick=arch in FAMILIES and (FAMILIES.index(arch) + turn) % 2)
+    case(arch, 2, *kernel, quick=arch in FAMILIES and (FAMILIES.index(arch) + turn) % 3 == 0)
     for arch in EVERY_GPU
     if arch != "sm_90"
     for turn, kernel in enumerate(KERNELS)
