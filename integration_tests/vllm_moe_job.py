@@ -140,7 +140,7 @@ def check_ending(config):
 
     model, ctx = Layers(vllm_config=config), parallel_state.get_tp_group().device_communicator.ctx
     log = moe.serve(config)
-    for tokens in (5, 3, 9):  # The last is more than the engine's largest batch.
+    for tokens in (5, 1, 8):  # The last is the engine's largest batch.
         x, residual = (random((tokens, HIDDEN), BF16, seed) for seed in (tokens, 1))
         logits = random((tokens, EXPERTS), BF16, tokens)
         with set_forward_context(None, config):

@@ -23,6 +23,9 @@ LAYER_ARGUMENTS = (
 """Of vLLM's ops `moe_forward` and `moe_forward_shared`."""
 
 _NORM = OPS[AllReduceRmsNorm.__name__]
+TERM_AT = [*_NORM.named_defaults()].index("x")
+"""Where the norm's op takes this rank's term of the sum, among its arguments after the context."""
+
 _library = torch.library.Library("symfuse_vllm", "FRAGMENT")
 
 
@@ -65,7 +68,7 @@ class Ending:
                 shared, routed = None, torch.ops.vllm.moe_forward(*layer)
         finally:
             self._held = None
-        options = _NORM.decode([routed, *norm])
+        options = _NORM.decode(_with_term(norm, routed))
         del options["x"]
         [y] = held or [routed.unsqueeze(1)]  # If vLLM has summed them, a token has one row.
         choices, y = y.shape[:2], y.flatten(0, 1)
@@ -86,9 +89,13 @@ def _split(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]
     return arguments[: len(LAYER_ARGUMENTS)], arguments[len(LAYER_ARGUMENTS) :]
 
 
+def _with_term(norm: list[Any], term: Tensor) -> list[Any]:
+    return [*norm[:TERM_AT], term, *norm[TERM_AT:]]
+
+
 def _fake(*arguments: Any) -> list[Tensor]:
     (hidden_states, *_), (_, _, ctx, *norm) = _split(arguments)
-    return torch.ops.symfuse.all_reduce_rmsnorm(ctx, hidden_states, *norm)
+    return torch.ops.symfuse.all_reduce_rmsnorm(ctx, *_with_term(norm, hidden_states))
 
 
 def _schema() -> str:

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from symfuse.integrations.inductor import graphs
 from symfuse.integrations.inductor.graphs import VIEWS, aten, is_op, operands, same, value
-from symfuse.integrations.vllm.moe_ending import LAYER_ARGUMENTS
+from symfuse.integrations.vllm.moe_ending import LAYER_ARGUMENTS, TERM_AT
 
 
 class _Layer(NamedTuple):
@@ -24,9 +24,9 @@ class _Layer(NamedTuple):
 def fuse_layers(graph: Graph) -> None:
     fused_norm = torch.ops.symfuse.all_reduce_rmsnorm.default
     for norm in graph.find_nodes(op="call_function", target=fused_norm):
-        ctx, x, *options = norm.args
-        layer = _layer_of(x)
-        if layer and _is_fusible(layer, norm) and graphs.can_hoist(options, layer.nodes[-1]):
+        ctx, *options = norm.args
+        layer = _layer_of(options.pop(TERM_AT))
+        if layer and _is_fusible(layer, norm, options):
             graphs.hoist(options, call := layer.nodes[-1])
             given = [layer.arguments[name] for name in LAYER_ARGUMENTS]
             arguments = *given, layer.has_shared, layer.scale, ctx, *options
@@ -38,7 +38,7 @@ def fuse_layers(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-def _is_fusible(layer: _Layer, norm: Node) -> bool:
+def _is_fusible(layer: _Layer, norm: Node, options: list[Any]) -> bool:
     """Nothing else uses a step on the way, and the layer neither pads nor converts its rows."""
     tokens, term = value(layer.arguments["hidden_states"]), value(layer.nodes[0])
     inside = {norm, *layer.nodes}
@@ -46,7 +46,8 @@ def _is_fusible(layer: _Layer, norm: Node) -> bool:
         (tokens.dim(), tokens.dtype) == (2, term.dtype)
         and same(tokens.shape, term.shape)
         and all(inside.issuperset(node.users) for node in layer.nodes)
-        and inside.isdisjoint(it for it in norm.args[2:] if isinstance(it, Node))
+        and inside.isdisjoint(it for it in options if isinstance(it, Node))
+        and graphs.can_hoist(options, layer.nodes[-1])
     )
 
 
