@@ -9,6 +9,7 @@ VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Its presence lets data-parallel ranks share a NUMA node.
     "VLLM_USE_V2_MODEL_RUNNER": "1",
 }
 
