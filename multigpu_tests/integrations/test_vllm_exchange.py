@@ -78,6 +78,6 @@ def test_a_failed_dispatch_gives_the_experts_no_wild_id(new_context):
     if ctx.rank == 0:
         ids = as_a_replay(ctx, lambda: exchange.send(*own[:3], own[3:], 3)[2])
         assert ((ids >= -1) & (ids < 2 * OWN)).all()
-        with pytest.raises(PeerTimeoutError):
-            ctx.raise_if_failed()
     torch.distributed.barrier()
+    with pytest.raises(PeerTimeoutError):
+        ctx.raise_if_failed()
