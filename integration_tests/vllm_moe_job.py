@@ -75,6 +75,14 @@ def moe_layer(name, shared=None, **options):
     return layer
 
 
+def scale_the_output():
+    from vllm.model_executor.layers.fused_moe import config
+
+    if hasattr(config, "RoutedScaleMode"):
+        return {"routed_scale_mode": config.RoutedScaleMode.OUTPUT}
+    return {"apply_routed_scale_to_output": True}
+
+
 def step(config, sizes):
     """`sizes` are the tokens of each data-parallel rank."""
     counts = torch.tensor(sizes, dtype=torch.int32)
@@ -110,7 +118,6 @@ def check_expert_parallelism(config):
 
 def check_ending(config):
     from vllm.compilation.decorators import support_torch_compile
-    from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
     from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
     from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
     from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
@@ -121,7 +128,7 @@ def check_ending(config):
     class Layers(torch.nn.Module):
         def __init__(self, *, vllm_config, prefix=""):
             super().__init__()
-            scaled = {"routed_scaling_factor": 2.5, "routed_scale_mode": RoutedScaleMode.OUTPUT}
+            scaled = {"routed_scaling_factor": 2.5, **scale_the_output()}
             shared = torch.nn.Linear(HIDDEN, HIDDEN, bias=False)
             self.plain, self.scaled = moe_layer("layers.0"), moe_layer("layers.1", **scaled)
             self.shared = moe_layer("layers.2", shared, **scaled)
