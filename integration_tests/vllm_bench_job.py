@@ -15,7 +15,7 @@ import triton.language as tl
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe import utils
-from vllm.model_executor.layers.fused_moe.experts import deep_gemm_moe
+from vllm.model_executor.layers.fused_moe.experts import deep_gemm_moe, triton_moe
 from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as gpt_oss
 from vllm.utils import deep_gemm
 
@@ -46,10 +46,7 @@ def activate(x):
     return F.silu(gate) * up
 
 
-def quantise(
-    x,
-    group,
-):
+def quantise(x, group):
     groups = x.float().unflatten(1, (-1, group))
     scales = groups.abs().amax(2).clamp(min=1e-10) / 448
     return (groups / scales[..., None]).flatten(1).to(torch.float8_e4m3fn), scales
@@ -116,6 +113,9 @@ def stand_in():
     torch.ops._C.silu_and_mul = lambda out, x: out.copy_(activate(x))
     kernels = importlib.import_module(f"{fused_moe.__name__}.fused_moe")
     kernels.get_device_name_as_file_name = lambda: "NVIDIA_H100_80GB_HBM3"
+    # The engine tests' support has put PyTorch in the place of these.
+    for name in ("invoke_fused_moe_triton_kernel", "_prepare_expert_assignment"):
+        setattr(triton_moe, name, getattr(kernels, name))
 
 
 def check(case, peer):
