@@ -51,7 +51,7 @@ _WARM_UP_PATIENCE = 60.0
 
 _WARM_UP_SIZES = [1 << power for power in range(10, 29)]
 _THREADS = 64
-_RANKS_TICKS, _PEER_FAILED = tl.constexpr(TICKS), tl.constexpr(layout.Fault.POISONED.value)
+_RANKS_TICKS, _PEER_IS_OUT = tl.constexpr(TICKS), tl.constexpr(layout.Fault.POISONED.value)
 
 _logger = logging.getLogger("symfuse")
 _never_released: list[Communicator] = []
@@ -82,7 +82,7 @@ def _leave_kernel(frame: Frame) -> None:
         records = frame.status.to(tl.pointer_type(tl.int64)) + rank * layout.RECORD_WORDS
         verdicts = tl.load(records + layout.VERDICT, rank < len(frame.heaps), 0, volatile=True)
         # A rank aborts NCCL only after a fault is posted, so none of its junk gets past this.
-        link = with_fault(link, tl.max(verdicts) != 0, _PEER_FAILED, 0)
+        link = with_fault(link, tl.max(verdicts) != 0, _PEER_IS_OUT, 0)
     if healthy(link):
         _tick(frame, 0)
     finish(link)

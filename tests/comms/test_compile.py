@@ -1,8 +1,9 @@
 """Every kernel builds for every listed GPU, and its assembly has what speed and safety need."""
 
+import importlib
 import re
-import sys
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,11 +169,13 @@ def test_only_prefetches_precede_the_wait_for_the_stream(algorithm):
 
 def test_constants_of_one_name_have_one_value():
     """Otherwise Triton's cache key differs between processes, and a warm cache is of no use."""
-    values = defaultdict(set)
-    for module in [m for name, m in sys.modules.items() if name.startswith("symfuse.")]:
-        for name, value in vars(module).items():
-            if isinstance(value, tl.constexpr):
-                values[name].add(repr(value))
+    values, package = defaultdict(set), Path(symfuse.__file__).parent
+    for path in package.rglob("*.py"):
+        if "triton.language" in path.read_text():
+            module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            for name, value in vars(importlib.import_module(module)).items():
+                if isinstance(value, tl.constexpr):
+                    values[name].add(repr(value))
     assert len(values) > 20
     assert {name: found for name, found in values.items() if len(found) > 1} == {}
 
