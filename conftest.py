@@ -1,5 +1,7 @@
 """Command-line options and markers that both test folders share."""
 
+import os
+import tempfile
 import zlib
 
 import pytest
@@ -48,6 +50,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    # The tables that `symfuse tune` has stored on this machine would change the algorithms.
+    no_tables = tempfile.TemporaryDirectory()
+    config.add_cleanup(no_tables.cleanup)
+    os.environ["SYMFUSE_TUNING_DIR"] = no_tables.name
 
 
 def pytest_collection_modifyitems(config, items):
