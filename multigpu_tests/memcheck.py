@@ -14,6 +14,7 @@ from multigpu_tests.fused.test_moe import Layer
 from multigpu_tests.fused.test_moe_ending import Ending
 from multigpu_tests.helpers import mine, per_rank, place
 from multigpu_tests.nodes import spanning
+from symfuse.multinode import handover
 from tests import reference
 from tests.experts import normal, random_model
 from tests.formats import as_quant, assert_same_quantized
@@ -86,6 +87,12 @@ def two_nodes(ctx):
     with spanning(symfuse.Context, "ab", device=ctx.device, timeout=120, programs=4) as apart:
         xs = per_rank(apart, (7, 77))
         assert_same_bits(symfuse.all_reduce(mine(apart, xs), apart), reduce_across(xs, "ab"))
+        test_autograd.check(apart, *test_autograd.norm(apart, "gather", (7, 77)))
+
+
+def around_nccl(ctx):
+    ctx.launch(handover._enter_kernel, 1)
+    ctx.launch(handover._leave_kernel, 1)
 
 
 def overrun(ctx):
@@ -98,7 +105,16 @@ def overrun(ctx):
     call()
 
 
-FAMILIES = (collectives_and_norms, odd_sizes, quantisation, experts, training, matmuls, two_nodes)
+FAMILIES = (
+    collectives_and_norms,
+    odd_sizes,
+    quantisation,
+    experts,
+    training,
+    matmuls,
+    two_nodes,
+    around_nccl,
+)
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

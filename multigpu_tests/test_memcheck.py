@@ -21,5 +21,6 @@ def test_it_launches_every_kernel(new_context):
     launched = {call.args[0].__name__ for call in launch.call_args_list}
     root = Path(symfuse.__file__).parent
     sources = [path.read_text() for path in root.rglob("*.py") if "bench" not in path.parts]
-    defined = set(re.findall(r"@triton.jit\ndef (_\w+_kernel)\(", "".join(sources)))
+    defined = set(re.findall(r"@triton.jit\ndef (\w+_kernel)\(", "".join(sources)))
+    defined.remove("admit_next_kernel")  # Kernels call it.
     assert launched == defined, launched ^ defined
