@@ -51,7 +51,8 @@ def _call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _splat(_: InterpreterBuilder, block_type: Any, scalar: TensorHandle) -> TensorHandle:
     """Triton's own turns the result of a scalar comparison into the type of its operands."""
-    return TensorHandle(np.full(block_type.shape, scalar.data.reshape(())), scalar.dtype.scalar)
+    shape = tuple(block_type.shape)  # If numpy iterates it, Ctrl-C there becomes a TypeError.
+    return TensorHandle(np.full(shape, scalar.data.reshape(())), scalar.dtype.scalar)
 
 
 def _atomic(builder: InterpreterBuilder, *args: Any) -> TensorHandle:
