@@ -1,14 +1,12 @@
 """The workload of `scripts/memcheck` is right, and leaves out no kernel."""
 
-import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
-import symfuse
 from multigpu_tests import memcheck
 from symfuse.runtime.launch import kernels
+from tests.runtime.fences.source import jit_functions
 
 
 @pytest.mark.slow
@@ -19,8 +17,7 @@ def test_it_launches_every_kernel(new_context):
         for family in memcheck.FAMILIES:
             family(ctx)
     launched = {call.args[0].__name__ for call in launch.call_args_list}
-    root = Path(symfuse.__file__).parent
-    sources = [path.read_text() for path in root.rglob("*.py") if "bench" not in path.parts]
-    defined = set(re.findall(r"@triton.jit\ndef (\w+_kernel)\(", "".join(sources)))
+    files = [found for path, found in jit_functions().items() if "bench" not in path.parts]
+    defined = {it.name for found in files for it in found if it.name.endswith("_kernel")}
     defined.remove("admit_next_kernel")  # Kernels call it.
     assert launched == defined, launched ^ defined

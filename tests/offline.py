@@ -55,6 +55,19 @@ class Built:
         return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", self.assembly)[1])
 
 
+class SpillError(AssertionError):
+    pass
+
+
+KNOWN_TO_SPILL = pytest.mark.xfail(raises=SpillError, reason="see docs/hardware.md", strict=False)
+"""It excuses nothing else, if the spills are checked last. They differ between Triton releases."""
+
+
+def check_no_spills(built):
+    if spills := [(it.kernel.name, size) for it in built if (size := it.spilled)]:
+        raise SpillError(spills)
+
+
 @contextmanager
 def offline_context(arch_name, world_size, slot_bytes=256 << 10, links=None):
     """Rank 0 of a world on that architecture, and the list of kernels that its calls build."""

@@ -68,6 +68,6 @@ def test_a_quick_report(tmp_path, pytestconfig):
         [sys.executable, ROOT / "scripts" / "report", *options], cwd=tmp_path, check=True
     )
     report = (tmp_path / "here" / "report.md").read_text()
-    for expected in ("triton 3.", "Failures: 0.", " passed in ", "# fused-norm, hidden 1024"):
+    for expected in ("triton 3.", "Failures: 0.", "3 passed", "# fused-norm, hidden 1024"):
         assert expected in report
     assert (tmp_path / "here" / "norms.json").exists()

@@ -3,7 +3,6 @@
 import importlib
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,8 @@ import triton.language as tl
 import symfuse
 from symfuse import Quant
 from symfuse.runtime.arch import arch_named
-from tests.offline import EVERY_GPU, FAMILIES, case, offline_context
+from tests.offline import EVERY_GPU, FAMILIES, case, check_no_spills, offline_context
+from tests.test_structure import ROOT, name_of
 
 GPUS = FAMILIES
 HIDDEN = 7168
@@ -55,7 +55,6 @@ def call(ctx, operation, algorithm, quant, hidden=HIDDEN, dtype=torch.bfloat16):
 
 def check_assembly(built, arch):
     fenced, wide = built.kernel.name != "_norm_kernel", built.kernel.name != "_meet_kernel"
-    assert built.spilled == 0
     code = built.assembly
     if arch.startswith("sm_"):
         if wide:
@@ -76,6 +75,7 @@ def check_assembly(built, arch):
             assert release in code and acquire in code
             after_clock = re.findall(r"s_memrealtime .*\s+(.*)", code)
             assert set(after_clock) == {"s_waitcnt lgkmcnt(0)"}  # Its answer has arrived.
+    check_no_spills([built])
 
 
 KERNELS = [
@@ -169,11 +169,10 @@ def test_only_prefetches_precede_the_wait_for_the_stream(algorithm):
 
 def test_constants_of_one_name_have_one_value():
     """Otherwise Triton's cache key differs between processes, and a warm cache is of no use."""
-    values, package = defaultdict(set), Path(symfuse.__file__).parent
-    for path in package.rglob("*.py"):
+    values = defaultdict(set)
+    for path in ROOT.rglob("*.py"):
         if "triton.language" in path.read_text():
-            module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
-            for name, value in vars(importlib.import_module(module)).items():
+            for name, value in vars(importlib.import_module(f"symfuse.{name_of(path)}")).items():
                 if isinstance(value, tl.constexpr):
                     values[name].add(repr(value))
     assert len(values) > 20

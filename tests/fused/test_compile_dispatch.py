@@ -5,7 +5,7 @@ import torch
 
 import symfuse
 from tests.comms.test_compile import GPUS, HIDDEN, check_assembly, fp8
-from tests.offline import offline_context
+from tests.offline import KNOWN_TO_SPILL, check_no_spills, offline_context
 
 MEETS_PEERS = "dispatch", "combine", "one_shot"
 ELSEWHERE = [pytest.param(arch, marks=[pytest.mark.slow] * (arch != "sm_90")) for arch in GPUS]
@@ -24,7 +24,8 @@ def build(arch, world_size, quant, layout="padded"):
 
 def check_all(built, arch):
     collective = [it for it in built if it.kernel.name.strip("_").startswith(MEETS_PEERS)]
-    assert collective and not any(kernel.spilled for kernel in built)
+    assert collective
+    check_no_spills([it for it in built if it not in collective])
     for kernel in collective:
         check_assembly(kernel, arch)
 
@@ -41,14 +42,13 @@ def test_fp8_tokens():
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", GPUS)
 def test_tokens_that_land_once(arch, request):
-    if arch in ("sm_80", "sm_100", "sm_120"):
-        request.applymarker(
-            pytest.mark.xfail(reason="combine spills 32 to 104 bytes", strict=False)
-        )
     x, ids = torch.empty(2, HIDDEN, dtype=torch.bfloat16), torch.empty(2, 8, dtype=torch.int64)
     experts = symfuse.Experts(x.new_empty(32, 256, HIDDEN), x.new_empty(32, HIDDEN, 128))
     with offline_context(arch, 8) as (ctx, built):
         symfuse.moe(x, ids, ids.float(), experts, ctx, max_tokens=2)
+    if arch in ("sm_80", "sm_100", "sm_120"):  # The combine does.
+        check_all(built[:-1], arch)
+        request.applymarker(KNOWN_TO_SPILL)
     check_all(built, arch)
 
 
@@ -56,9 +56,9 @@ def test_tokens_that_land_once(arch, request):
 def test_the_fused_ending(arch):
     y, rows = torch.empty(16, HIDDEN, dtype=torch.bfloat16), torch.empty(2, 8, dtype=torch.int32)
     options = {"shared_output": y[:2], "residual": y[:2], "quant": fp8(arch, "fp8_per_group")}
+    if arch in ("sm_89", "sm_120"):  # Their default is relayed, in three launches.
+        options["algorithm"] = "packets"
     with offline_context(arch, 8) as (ctx, built):
-        symfuse.moe_all_reduce_rmsnorm(
-            y, rows, rows.float(), y[0], ctx, algorithm="packets", **options
-        )
+        symfuse.moe_all_reduce_rmsnorm(y, rows, rows.float(), y[0], ctx, **options)
     assert len(built) == 1
     check_all(built, arch)

@@ -7,22 +7,19 @@ import symfuse
 from symfuse.api.run import run
 from symfuse.fused.norm.backward import NormBackward
 from tests.comms.test_compile import GPUS, HIDDEN, check_assembly
-from tests.offline import offline_context
+from tests.offline import KNOWN_TO_SPILL, check_no_spills, offline_context
 
-SPILLS = {("sm_90", 2, "gather"): 16, ("sm_100", 8, "streamed"): 8}
-
-
-def marks(case, quick):
-    known = pytest.mark.xfail(
-        case in SPILLS, reason=f"it spills {SPILLS.get(case)} bytes", strict=False
-    )
-    return [known] if case == quick else [known, pytest.mark.slow]
+SPILLING = ("sm_90", 2, "gather"), ("sm_100", 8, "streamed")
 
 
 def cases(kinds, quick):
     targets = [("sm_90", 2), *((arch, 8) for arch in GPUS)]
     every = [(*target, kind) for target in targets for kind in kinds]
-    return [pytest.param(*case, marks=marks(case, quick)) for case in every]
+    slow = pytest.mark.slow
+    return [
+        pytest.param(*it, marks=[slow] * (it != quick) + [KNOWN_TO_SPILL] * (it in SPILLING))
+        for it in every
+    ]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +42,7 @@ def test_an_fp32_residual(arch, world_size, algorithm):
     with offline_context(arch, world_size) as (ctx, built):
         symfuse.reduce_scatter_rmsnorm(x, x[0], ctx, residual=own, gather=True, **options)
         symfuse.all_reduce_rmsnorm(x, x[0], ctx, residual=residual, **options)
-    assert [kernel.spilled for kernel in built] == [0] * len(built)
+    check_no_spills(built)
 
 
 @pytest.mark.parametrize(("arch", "world_size", "dim"), cases([2], ("sm_90", 8, 2)))
