@@ -10,8 +10,9 @@ import torch
 import triton
 
 import symfuse
+from symfuse.api.run import run
+from symfuse.fused.moe.to_ranks import DispatchToRanks
 from symfuse.integrations.serving.rehearsal import Rehearsal
-from symfuse.integrations.vllm.moe_exchange import Exchange
 from symfuse.runtime.launch import compiler, kernels
 from symfuse.runtime.launch.background import Background
 from symfuse.runtime.launch.parameters import flatten
@@ -67,12 +68,14 @@ def test_no_batch_needs_another_kernel(world_size):
     assert built == loaded and 10 < len(loaded) < 50
 
 
-def moe_layers(ctx, rows, exchange, norm, rng):
+def moe_layers(ctx, rows, norm, rng):
     """As the vLLM plugin runs them, with expert parallelism and with tensor parallelism."""
     x, residual = torch.empty(2, rows, HIDDEN, dtype=torch.bfloat16)
     ids, weights = torch.empty(rows, 6, dtype=torch.int32), torch.empty(rows, 6)
-    y, *_ = exchange.send(x, weights, ids, [], rng.randint(max(rows, 1), MOST // 4))
-    exchange.bring_back(y, torch.empty_like(x))
+    tokens = {"x": x, "topk_ids": ids, "topk_weights": weights, "scales": []}
+    sizes = {"num_experts": 16, "max_tokens": rng.randint(max(rows, 1), MOST // 4)}
+    (y, *_), handle = run(DispatchToRanks, ctx, **tokens, **sizes)
+    symfuse.combine(y[None], handle, ctx, out=torch.empty_like(x))
     if rows:
         y = torch.empty(6 * rows, HIDDEN, dtype=x.dtype)
         options = {"shared_output": x, "residual": residual}
@@ -83,14 +86,14 @@ def moe_layers(ctx, rows, exchange, norm, rng):
 def test_no_batch_of_an_moe_model_needs_another_kernel(world_size):
     rng = random.Random(0)
     with noting_kernels(world_size) as (ctx, built, _):
-        norm, exchange = torch.empty(HIDDEN, dtype=torch.bfloat16), Exchange(ctx, 16)
+        norm = torch.empty(HIDDEN, dtype=torch.bfloat16)
         rehearsal = Rehearsal(ctx, MOST // 4)
-        moe_layers(ctx, MOST // 4, exchange, norm, rng)
+        moe_layers(ctx, MOST // 4, norm, rng)
         warmed_up = set(built)
         rehearsal.finish()
         loaded = set(built)
         for rows in [*range(20), *rng.sample(range(20, MOST // 4), 10)]:
-            moe_layers(ctx, rows, exchange, norm, rng)
+            moe_layers(ctx, rows, norm, rng)
     assert warmed_up < loaded == built and rehearsal.fused_sites == 1
 
 

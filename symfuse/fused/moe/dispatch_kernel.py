@@ -82,7 +82,7 @@ def turns_kernel(batch: Batch, SHAPE: tl.constexpr, ARCH: tl.constexpr) -> None:
 
 
 @triton.jit
-def _part(buffer: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def part_at(buffer: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return pointer_at(buffer.to(tl.int64) + offset, DTYPE)
 
 
@@ -112,7 +112,7 @@ def _send_label(
     turns = tl.load(batch.turns + at, exists, 0)
     weights = widen(tl.load(batch.weights + at, exists, 0)).to(tl.int32, bitcast=True)
 
-    label = _part(send_buffer(link, rank, tl.int32), record, tl.int32)[:, None] + choice[None, :]
+    label = part_at(send_buffer(link, rank, tl.int32), record, tl.int32)[:, None] + choice[None, :]
     live = (rank < SHAPE.world)[:, None] & exists[None, :]
     tl.store(label, ids[None, :], live)
     tl.store(label + SHAPE.top_k, turns[None, :], live)
@@ -124,12 +124,12 @@ def _send_label(
 
 
 @triton.jit
-def _send_planes(
+def send_planes(
     link: Link, planes: tl.tuple, blocks: tl.tuple, targets: tl.tensor, start: tl.tensor
 ) -> None:
     for i in tl.static_range(len(planes)):
         for rank in tl.static_range(len(link.frame.heaps)):
-            row = _part(
+            row = part_at(
                 send_buffer(link, rank, tl.int32), start, planes[i].pointer.dtype.element_ty
             )
             store_rows(row, Tile(0, 1, 1), blocks[i], planes[i].rows, (targets >> rank) & 1 != 0)
@@ -149,7 +149,7 @@ def _read_label(
 ) -> None:
     """Enter into `routes` those choices of each rank's `token` whose experts are here."""
     rank, choice = tl.arange(0, SHAPE.rank_block), tl.arange(0, SHAPE.choice_block)[None, :]
-    label = _part(recv_buffer(link, rank, tl.int32), record, tl.int32)[:, None] + choice
+    label = part_at(recv_buffer(link, rank, tl.int32), record, tl.int32)[:, None] + choice
     live = (token < brought)[:, None] & (choice < SHAPE.top_k)
     expert = tl.load(label, live, -1) - link.frame.rank.to(tl.int32) * SHAPE.experts
     if packing is None:
@@ -170,7 +170,7 @@ def _read_label(
     depths = tl.sum(here.to(tl.int32), axis=1)
     tl.store(routes.depths + token * SHAPE.world + rank, depths, rank < SHAPE.world)
     if packing is not None and packing.layout.lands_once:
-        tl.store(packing.sources + rows, _landing(token, SHAPE).to(tl.int32)[:, None], here)
+        tl.store(packing.sources + rows, landing(token, SHAPE).to(tl.int32)[:, None], here)
 
 
 @triton.jit
@@ -179,7 +179,7 @@ def _own_ends(packing: Packing, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _landing(token: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def landing(token: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """The row of each rank's `token`, if it lands once."""
     return token * SHAPE.world + tl.arange(0, SHAPE.rank_block)
 
@@ -198,14 +198,14 @@ def _place(
     WIDTH: tl.constexpr = plane.rows.width
     BLOCK: tl.constexpr = min(SHAPE.column_block, plane.rows.block)
     buffers = recv_buffer(link, tl.arange(0, SHAPE.rank_block), tl.int32)
-    sources = _part(buffers, start, plane.pointer.dtype.element_ty)[:, None]
+    sources = part_at(buffers, start, plane.pointer.dtype.element_ty)[:, None]
     depths = read_depths(routes, token, SHAPE)
     deepest = tl.max(depths)
     for done in range(0, WIDTH, BLOCK):
         column = done + tl.arange(0, BLOCK)[None, :]
         block = tl.load(sources + column, (depths > 0)[:, None] & (column < WIDTH))
         if ONCE:
-            _store(plane, _landing(token, SHAPE), column, block, depths > 0)
+            _store(plane, landing(token, SHAPE), column, block, depths > 0)
         else:
             for choice in range(deepest):
                 at = first_choices(token, SHAPE) + choice
@@ -287,7 +287,7 @@ def dispatch_kernel(
                     blocks = (row,)
                 else:
                     blocks = quantize_tile(widen(row), 1.0, ROWS.width, FORMAT, frame.arch)
-                _send_planes(link, planes, blocks, targets, record + SHAPE.label_bytes)
+                send_planes(link, planes, blocks, targets, record + SHAPE.label_bytes)
                 tl.store(routes.targets + token, targets)
                 strays = tl.where(found != 0, found, strays)
             stray = tl.where(tl.min(strays) < 0, tl.min(strays), tl.max(strays))

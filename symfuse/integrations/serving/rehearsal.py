@@ -16,7 +16,7 @@ from symfuse.api.context import Context
 from symfuse.api.warm_up import row_counts
 from symfuse.comms.all_to_all import AllToAll
 from symfuse.comms.reduce_scatter import ReduceScatter
-from symfuse.fused.moe.dispatch import Dispatch
+from symfuse.fused.moe.to_ranks import DispatchToRanks
 from symfuse.runtime.calls import Buffer, Request
 from symfuse.runtime.calls.key import Found, buffer_of, walk
 from symfuse.runtime.calls.node import NodeExecutor
@@ -60,9 +60,10 @@ class Rehearsal:
 
     def _observe(self, kind: type[Request], arguments: dict[str, Any]) -> None:
         with suppress(TypeError, ValueError, RuntimeError):  # The call itself will say why.
-            if isinstance(weight := arguments.get("weight"), torch.Tensor):
+            weight = arguments.get("norm_weight", arguments.get("weight"))
+            if isinstance(weight, torch.Tensor):
                 self._weights.add(weight.data_ptr())
-            if kind is Dispatch:  # Like `combine`, it has the same kernels for any batch.
+            if kind is DispatchToRanks:  # Like `combine`, it has the same kernels for any batch.
                 return
             x = arguments.get("x", arguments.get("topk_rows"))
             if not isinstance(x, torch.Tensor) or self._executor.group.arch.backend == "cpu":

@@ -14,8 +14,11 @@ from vllm.config import CompilationMode
 from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
 from vllm.forward_context import get_forward_context
 
+from symfuse.api.experts import combine
+from symfuse.api.run import run
+from symfuse.fused.moe.routing import DispatchHandle
+from symfuse.fused.moe.to_ranks import DispatchToRanks
 from symfuse.integrations.vllm.moe_ending import Ending
-from symfuse.integrations.vllm.moe_exchange import Exchange
 from symfuse.integrations.vllm.server import check_parameters, server
 
 _SETTING = "SYMFUSE_VLLM_MOE"
@@ -101,13 +104,13 @@ def _exchange(layers: list[Any]) -> Callable[[], str]:
                     or experts % moe.ep_size
                     or layer.expert_placement_strategy != "linear"
                 ),
-                "the hidden size is no multiple of 4": moe.hidden_dim % 4,
                 "their tokens are not 16-bit, or 8-bit with scales of their own": (
                     not _scales_each_token(kernel.fused_experts.quant_config)
                 ),
             }
         )
-    exchange = Exchange(communicator.ctx, experts)
+    ctx = communicator.ctx
+    handles: list[DispatchHandle] = []
 
     def dispatch(
         hidden_states: Tensor,
@@ -118,13 +121,16 @@ def _exchange(layers: list[Any]) -> Callable[[], str]:
     ) -> tuple[Any, ...]:
         # These are on the host, and the same on all ranks. In a graph they are its own size.
         longest = max(get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank())
-        sent = exchange.send(hidden_states, topk_weights, topk_ids, extra_tensors or [], longest)
+        tokens = {"x": hidden_states, "topk_ids": topk_ids, "topk_weights": topk_weights}
+        sizes = {"num_experts": experts, "max_tokens": longest}
+        sent, handle = run(DispatchToRanks, ctx, **tokens, scales=extra_tensors or [], **sizes)
+        handles[:] = [handle]
         return (*sent,) if extra_tensors is None else (*sent[:3], sent[3:])
 
     def combine_into_output(
         hidden_states: Tensor, output: Tensor, is_sequence_parallel: bool = False
     ) -> Tensor:
-        return exchange.bring_back(hidden_states, output)
+        return combine(hidden_states.unsqueeze(0), handles.pop(), ctx, out=output)
 
     check_parameters(communicator.dispatch, dispatch)
     check_parameters(communicator.combine_into_output, combine_into_output)
