@@ -58,6 +58,8 @@ def assert_same_results(actual, expected):
         on(2, 3, "streamed", {"hidden": 8200, "top_k": 1}, {"weight_offset": 1.0}),
         on(3, 2, "relayed", {"dtype": torch.float16}, {"quant": "mxfp8", "keep_normed": True}),
         on(3, 1, "packets", {}, {}),
+        on(2, 2, "relayed", {"hidden": 1100}, {"quant": "fp8_per_token"}),
+        on(4, 1, "relayed", {"dtype": torch.float32, "hidden": 601}, {}),
     ],
 )
 def test_it_has_the_bits_of_its_steps(ctx, tokens, algorithm, sizes, options):
@@ -98,7 +100,7 @@ def test_results_may_take_the_place_of_inputs(ctx):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("algorithm", "stray"), [("packets", 6), ("streamed", -2)])
+@pytest.mark.parametrize(("algorithm", "stray"), [("packets", 6), ("relayed", 7), ("streamed", -2)])
 def test_a_row_out_of_range_fails_every_rank(new_context, algorithm, stray):
     ending = Ending(ctx := new_context(), 1)
     ending.inputs[1][0, 2], out = stray if ctx.rank else 0, torch.ones_like(ending.residual)

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import symfuse
+from symfuse.api.run import run
+from symfuse.fused.moe.to_ranks import DispatchToRanks
 from tests.comms.test_compile import GPUS, HIDDEN, check_assembly, fp8
 from tests.offline import KNOWN_TO_SPILL, check_no_spills, offline_context
 
-MEETS_PEERS = "dispatch", "combine", "one_shot"
+MEETS_PEERS = "dispatch", "combine", "ending"
 ELSEWHERE = [pytest.param(arch, marks=[pytest.mark.slow] * (arch != "sm_90")) for arch in GPUS]
 
 
@@ -53,11 +55,21 @@ def test_tokens_that_land_once(arch, request):
 
 
 @pytest.mark.parametrize("arch", ELSEWHERE)
-def test_the_fused_ending(arch):
+def test_tokens_for_an_engines_experts(arch):
+    x, ids = torch.empty(2, HIDDEN, dtype=torch.bfloat16), torch.empty(2, 8, dtype=torch.int32)
+    tokens = {"x": x, "topk_ids": ids, "topk_weights": ids.float(), "scales": []}
+    with offline_context(arch, 8) as (ctx, built):
+        run(DispatchToRanks, ctx, **tokens, num_experts=256, max_tokens=2)
+    assert len(built) == 1
+    check_all(built, arch)
+
+
+@pytest.mark.parametrize("algorithm", ["packets", "relayed"])
+@pytest.mark.parametrize("arch", ELSEWHERE)
+def test_the_fused_ending(arch, algorithm):
     y, rows = torch.empty(16, HIDDEN, dtype=torch.bfloat16), torch.empty(2, 8, dtype=torch.int32)
     options = {"shared_output": y[:2], "residual": y[:2], "quant": fp8(arch, "fp8_per_group")}
-    if arch in ("sm_89", "sm_120", "gfx90a"):  # Their default is relayed, in two launches.
-        options["algorithm"] = "packets"
+    options["algorithm"] = algorithm
     with offline_context(arch, 8) as (ctx, built):
         symfuse.moe_all_reduce_rmsnorm(y, rows, rows.float(), y[0], ctx, **options)
     assert len(built) == 1

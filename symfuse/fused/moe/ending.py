@@ -1,6 +1,6 @@
 """The end of a tensor-parallel layer: the weighted sum, then the all-reduce and the norm.
 
-At decode sizes it is the norm's one-shot kernel, which computes its term where it would load it.
+At decode sizes it is the norm's kernel for packets, which computes its term where it would load it.
 """
 
 from typing import NamedTuple
@@ -15,39 +15,37 @@ from symfuse.comms.cost import Cost
 from symfuse.fused.moe.combine import check_scale
 from symfuse.fused.moe.finalize import Terms, launch_checked, reject_strays, weighted_sum
 from symfuse.fused.moe.routing import MAX_TOP_K, check_count
-from symfuse.fused.norm.all_reduce import AllReduceRmsNorm, SumAndNorm
+from symfuse.fused.norm.all_reduce import AllReduceRmsNorm, Packets, SumAndNorm
 from symfuse.fused.norm.request import NormRequest
 from symfuse.fused.norm.rmsnorm import Norm, load_norm_inputs
-from symfuse.fused.norm.split_rows import (
-    norm_part,
-    row_of,
-    size_of,
-    split_rows,
-    threads_for,
-    tile_of,
-)
-from symfuse.fused.rows import FLOATS, Rows, check_rows
+from symfuse.fused.norm.split_rows import norm_part, relay_sum, row_of, size_of, tile_of
+from symfuse.fused.rows import FLOATS, check_rows
 from symfuse.fused.tiles import columns, store_planes
 from symfuse.runtime.calls import Buffer, Buffers, Output, Planner, Request, check_tensor
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.target import await_stream
-from symfuse.runtime.device.teams import to_all_teams
+from symfuse.runtime.device.teams import among_teams, to_all_teams
 
 _STRAY_ROW = "topk_rows has the row {}, which is neither -1 nor one of y's"
 
 
 @triton.jit
-def _one_shot_kernel(frame: Frame, terms: Terms, norm: Norm, planes: tl.tuple) -> None:
+def _ending_kernel(
+    frame: Frame, terms: Terms, norm: Norm, planes: tl.tuple, RELAYS: tl.constexpr
+) -> None:
     ROWS: tl.constexpr = norm.rows
     row, tile = row_of(ROWS), tile_of(terms.tokens, ROWS)
     token, size = row + tl.zeros((1, 1), tl.int64), size_of(tile, ROWS)
     await_stream(frame.arch)
-    term = weighted_sum(terms, token, columns(ROWS), frame.arch)
+    term = tl.ravel(weighted_sum(terms, token, columns(ROWS), frame.arch))
     inputs = load_norm_inputs(norm, row, tile)
     link = reject_strays(begin(frame), terms, token, terms.rows, terms.height)
-    link, total = exchange_and_reduce(link, to_all_teams(frame, tl.ravel(term)), size, size, "sum")
+    if RELAYS:
+        link, total = relay_sum(link, among_teams(frame, term), size, ROWS.block)
+    else:
+        link, total = exchange_and_reduce(link, to_all_teams(frame, term), size, size, "sum")
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if healthy(link):
         store_planes(planes, row, tile, blocks)
@@ -78,22 +76,25 @@ class _InTurn(Algorithm[_Job]):
         self._then.launch(plan, job.then)
 
 
-class _OneShot(_InTurn):
-    def _rows(self, plan: Planner, job: _Job) -> Rows | None:
-        return split_rows(plan.comm, job.terms.tokens, job.then.sum.x)
+class _Fused(_InTurn):
+    """In one launch, wherever the norm's own kernel holds the rows."""
+
+    _then: Packets
 
     def cost(self, plan: Planner, job: _Job) -> Cost:
-        return self._then.cost(plan, job.then) if self._rows(plan, job) else super().cost(plan, job)
+        fits = self._then.split(plan, job.then)
+        return self._then.cost(plan, job.then) if fits else super().cost(plan, job)
 
     def launch(self, plan: Planner, job: _Job) -> None:
-        if not (rows := self._rows(plan, job)):
+        if not (rows := self._then.split(plan, job.then)):
             return super().launch(plan, job)
         plan.launch(
-            _one_shot_kernel,
+            _ending_kernel,
             max(job.terms.tokens, 1) * rows.parts,
             *(job.terms, *job.then.norm.arguments(plan, rows)),
             results=job.then.norm.results,
-            threads=threads_for(rows, plan.comm.world_size),
+            threads=self._then.threads(plan, rows),
+            RELAYS=self._then.relays,
         )
 
 
@@ -154,7 +155,7 @@ class WeightedSum(Request):
 
 class MoeAllReduceRmsNorm(NormRequest, WeightedSum):
     name = "moe_all_reduce_rmsnorm"
-    algorithms = _OneShot(_PACKETS), _InTurn(_RELAYED), _InTurn(_STREAMED)
+    algorithms = _Fused(_PACKETS), _Fused(_RELAYED), _InTurn(_STREAMED)
 
     weight: Buffer
     algorithm: str | None = None

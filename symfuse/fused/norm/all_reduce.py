@@ -18,7 +18,9 @@ from symfuse.fused.norm.rmsnorm import Norm, NormJob
 from symfuse.fused.norm.split_rows import (
     load_parts,
     norm_part,
+    relay_sum,
     row_of,
+    shard_size,
     size_of,
     split_rows,
     threads_for,
@@ -30,8 +32,8 @@ from symfuse.fused.tiles import store_planes
 from symfuse.runtime.calls import Buffer, Buffers, Output, Planner
 from symfuse.runtime.device.lifecycle import begin, finish
 from symfuse.runtime.device.link import Frame, healthy
-from symfuse.runtime.device.packets import exchange, exchange_and_reduce
-from symfuse.runtime.device.teams import end_to_end, team_ranks, to_all_teams
+from symfuse.runtime.device.packets import exchange_and_reduce
+from symfuse.runtime.device.teams import team_ranks
 
 
 @triton.jit
@@ -57,14 +59,10 @@ def _relayed_norm_kernel(
     WORLD: tl.constexpr = len(frame.heaps)
     SHARD: tl.constexpr = ROWS.block // WORLD
     row, tile = row_of(ROWS), tile_of(count, ROWS)
-    size, firsts = size_of(tile, ROWS), team_ranks(frame) * SHARD
-    theirs = tl.minimum(tl.maximum(size - firsts, 0), SHARD)
-    own = tl.minimum(tl.maximum(size - frame.rank.to(tl.int32) * SHARD, 0), SHARD)
-    terms, inputs = load_parts(frame, x + firsts, theirs, norm, tile, WORLD)
-    link, shard = exchange_and_reduce(begin(frame), terms, theirs, own, "sum", ROOM=1)
-    link, shards = exchange(link, to_all_teams(frame, shard), own, theirs, ROOM=1)
-    total = end_to_end(shards)
-    total = tl.where(tl.arange(0, ROWS.block) < size, total, tl.zeros_like(total))
+    size, ranks = size_of(tile, ROWS), team_ranks(frame)
+    theirs = shard_size(size, ranks, SHARD)
+    terms, inputs = load_parts(frame, x + ranks * SHARD, theirs, norm, tile, WORLD)
+    link, total = relay_sum(begin(frame), terms, size, ROWS.block)
     link, blocks = norm_part(link, total, inputs, norm, tile)
     if healthy(link):
         store_planes(planes, row, tile, blocks)
@@ -81,35 +79,38 @@ class SumAndNorm(NamedTuple):
         return self.sum.x.numel() // self.norm.planes.rows.width
 
 
-class _Packets(Algorithm[SumAndNorm]):
+class Packets(Algorithm[SumAndNorm]):
     """Forced on rows that its kernel cannot hold, it is the plain all-reduce and then a norm."""
 
     def __init__(self, all_reduce: OneShot | Relayed) -> None:
         self.name, self._all_reduce = all_reduce.name, all_reduce
-        self._relays = isinstance(all_reduce, Relayed)
+        self.relays = isinstance(all_reduce, Relayed)
 
-    def _split(self, plan: Planner, job: SumAndNorm) -> Rows | None:
-        if self._relays and plan.comm.world_size.bit_count() > 1:
+    def split(self, plan: Planner, job: SumAndNorm) -> Rows | None:
+        if self.relays and plan.comm.world_size.bit_count() > 1:
             return None  # A block has a power of two of shards.
-        return split_rows(plan.comm, job.rows, job.sum.x, self._relays)
+        return split_rows(plan.comm, job.rows, job.sum.x, self.relays)
+
+    def threads(self, plan: Planner, rows: Rows) -> int:
+        return threads_for(rows, 2 if self.relays else plan.comm.world_size)
 
     def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
-        if not self._split(plan, job):
+        if not self.split(plan, job):
             return ON_REQUEST
         world = plan.comm.world_size
-        sent = job.sum.shard_bytes(world) if self._relays else job.sum.x.nbytes
-        return packets_cost(plan.comm, 0, sent * (world - 1), 1 + self._relays)
+        sent = job.sum.shard_bytes(world) if self.relays else job.sum.x.nbytes
+        return packets_cost(plan.comm, 0, sent * (world - 1), 1 + self.relays)
 
     def launch(self, plan: Planner, job: SumAndNorm) -> None:
-        if not (rows := self._split(plan, job)):
+        if not (rows := self.split(plan, job)):
             self._all_reduce.launch(plan, job.sum)
             return job.norm.launch_on(plan, job.sum.out)
         plan.launch(
-            _relayed_norm_kernel if self._relays else _one_shot_kernel,
+            _relayed_norm_kernel if self.relays else _one_shot_kernel,
             max(job.rows, 1) * rows.parts,
             *(job.sum.x, *job.norm.arguments(plan, rows), job.rows),
             results=job.norm.results,
-            threads=threads_for(rows, 2 if self._relays else plan.comm.world_size),
+            threads=self.threads(plan, rows),
         )
 
 
@@ -130,8 +131,8 @@ class _TwoShot(Routed[SumAndNorm]):
 class AllReduceRmsNorm(NormRequest):
     name = "all_reduce_rmsnorm"
     algorithms = (
-        _Packets(OneShot()),
-        _Packets(Relayed()),
+        Packets(OneShot()),
+        Packets(Relayed()),
         _TwoShot("direct"),
         _TwoShot("streamed"),
     )

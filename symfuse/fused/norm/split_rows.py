@@ -25,11 +25,12 @@ from symfuse.runtime.calls import Buffer, Communicator
 from symfuse.runtime.device import layout
 from symfuse.runtime.device.floats import widen
 from symfuse.runtime.device.link import Frame, Link, healthy, pick
-from symfuse.runtime.device.packets import exchange
+from symfuse.runtime.device.packets import exchange, exchange_and_reduce
 from symfuse.runtime.device.prefetch import prefetch_blocks, prefetch_run
 from symfuse.runtime.device.siblings import share_with_siblings
 from symfuse.runtime.device.target import await_stream
 from symfuse.runtime.device.teams import (
+    end_to_end,
     load_steps,
     step_index,
     store_steps,
@@ -101,6 +102,27 @@ def load_parts(
     await_stream(frame.arch)
     terms = load_steps(frame, rows + start, size, ROWS.block // TEAMS)
     return terms, load_norm_inputs(norm, row_of(ROWS), tile)
+
+
+@triton.jit
+def shard_size(size: tl.tensor, rank: tl.tensor, SHARD: tl.constexpr) -> tl.tensor:
+    """How many of a part's `size` elements `rank` sums, if the sum is relayed."""
+    return tl.minimum(tl.maximum(size - rank * SHARD, 0), SHARD)
+
+
+@triton.jit
+def relay_sum(
+    link: Link, shards: tl.tuple, size: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[Link, tl.tensor]:
+    """Each team has its rank's shard of a part. That rank sums it, and hands it out. Two trips."""
+    frame = link.frame
+    SHARD: tl.constexpr = BLOCK // len(frame.heaps)
+    theirs = shard_size(size, team_ranks(frame), SHARD)
+    own = shard_size(size, frame.rank.to(tl.int32), SHARD)
+    link, shard = exchange_and_reduce(link, shards, theirs, own, "sum", ROOM=1)
+    link, sums = exchange(link, to_all_teams(frame, shard), own, theirs, ROOM=1)
+    total = end_to_end(sums)
+    return link, tl.where(tl.arange(0, BLOCK) < size, total, tl.zeros_like(total))
 
 
 @triton.constexpr_function

@@ -91,6 +91,16 @@ def end_to_end(steps: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def among_teams(frame: Frame, block: tl.tensor) -> tl.tuple:
+    """The reverse of `end_to_end`: each team gets an equal share of the 1-D `block`."""
+    TEAMS: tl.constexpr = covering(len(frame.heaps))
+    words = to_words(block)
+    rows = tl.reshape(words, (TEAMS, words.shape[0] // TEAMS))
+    STEPS: tl.constexpr = rows.shape[1] // step_index(frame, tl.uint32).shape[1]
+    return [from_words(step, block.dtype) for step in _cut(rows, STEPS)]
+
+
+@triton.jit
 def _joined(parts: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     """`COUNT` matrices side by side, going round `parts` from `FIRST` on."""
     if COUNT == 1:
