@@ -50,7 +50,7 @@ def calls(group):
     return ours, theirs
 
 
-def fused(model, compiler):
+def fused(model, compiler, **settings):
     """`model` compiled with the fusion pass, and a list that gets the fused calls' arguments.
 
     Unless `compiler` is Inductor, the graph that its passes leave is run as it is.
@@ -86,5 +86,5 @@ def fused(model, compiler):
 
     torch.compiler.reset()
     backend = compiler if compiler == "inductor" else without_code
-    options = {"post_grad_custom_post_pass": Recording()}
+    options = {"post_grad_custom_post_pass": Recording(**settings)}
     return torch.compile(model, fullgraph=True, backend=backend, options=options), sites

@@ -111,6 +111,20 @@ def operations(server, group):
 
 
 @pytest.mark.parametrize("mode", ["piecewise", pytest.param("full", marks=gpu)])
+def test_a_gemm_takes_its_all_reduce_along_where_that_wins(start, mode):
+    overlapping = {"worker-extension-cls": "engine_tests.vllm.overlapping.Overlapping"}
+    ours = start(symfuse=True, tp=2, mode=mode, options=overlapping)
+    stock, judge = start(symfuse=False, tp=2, mode=mode), start(symfuse=False)
+    ours.wait_until_ready()
+    answers = served(ours, "tp")
+    assert {"matmul_all_reduce", "all_reduce_rmsnorm"} <= operations(ours, "tp:0").keys()
+    assert fused_sites(ours) == EVERY
+    for server in (stock, judge):
+        server.wait_until_ready()
+    assert_as_close_as_stock(answers, stock.generate_at_once(PROMPTS), judge)
+
+
+@pytest.mark.parametrize("mode", ["piecewise", pytest.param("full", marks=gpu)])
 def test_a_tensor_parallel_moe_runs_on_the_fused_ending(start, mode):
     settings = {"tp": 2, "mode": mode, "options": TRITON, "variables": MOE}
     ours, stock = (start("moe", symfuse=on, **settings) for on in (True, False))

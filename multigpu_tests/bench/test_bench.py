@@ -97,6 +97,15 @@ def test_tune_stores_a_table(symfuse_command, tmp_path, monkeypatch):
     assert "direct" not in dict(stored["all_reduce/ordinary"]).values()
 
 
+def test_tune_takes_the_gemm_by_name(symfuse_command, tmp_path, monkeypatch):
+    monkeypatch.setenv("SYMFUSE_TUNING_DIR", str(tmp_path))
+    symfuse_command("tune matmul-all-reduce --rows 1 --hidden 64 --json", tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    stored = tuning.load(report.hardware, 1, algorithms_of("matmul_all_reduce"))
+    assert [*stored] == ["matmul_all_reduce/ordinary"]
+    assert len(report.points[0].results) == 2
+
+
 @contextlib.contextmanager
 def team_of(ctx):
     team = Team(ctx)

@@ -183,6 +183,48 @@ def test_a_large_batchs_producers_write_to_the_pool(ctx, compiler):
             torch.testing.assert_close(results, run(x, w), rtol=1e-3, atol=1e-3)
 
 
+@each_compiler
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_a_linear_layer_joins_its_all_reduce_at_the_sizes_where_that_wins(ctx, compiler):
+    with symfuse_group(ctx) as group, mock.patch.object(pooling, "LEAST_BYTES", 8 * HIDDEN * 2):
+
+        def total(x):
+            return functional.all_reduce(x, "sum", group)
+
+        def run(x, w, residual, norm):
+            h = total(F.linear(x, w, norm if ctx.rank else None)) + residual
+            flat = total(F.linear(x[:, 0], w, norm))
+            transposed = total(x @ w.T.contiguous())  # These two keep their GEMM.
+            shared = F.linear(x * 2, w)
+            sums = h, flat, transposed, total(shared)
+            return h, shared, *(F.rms_norm(it, [HIDDEN], norm, 1e-3) for it in sums)
+
+        executor, pooled = symfuse.group_context(group)._executor, []
+        steps = [(0, "overlapped"), (4 * HIDDEN * 2 + 1, "sequential")]
+        executor.comm.choices["matmul_all_reduce/ordinary"] = steps
+        executor.observer = lambda _, call: pooled.append(
+            call["x"].data_ptr() in executor.heap.pooled
+        )
+        compiled, sites = fused(run, compiler, matmuls=True)
+        for rows, overlapped in (2, 2), (3, 1), (5, 0):
+            shapes = (rows, 2, 16), (HIDDEN, 16), (rows, 2, HIDDEN), (HIDDEN,)
+            inputs = [  # Their sums are exact.
+                mine(ctx, per_rank(ctx, shape, seed=seed)).sign()
+                for seed, shape in enumerate(shapes)
+            ]
+            for tensor in inputs[::2]:
+                torch._dynamo.mark_dynamic(tensor, 0)
+            before = calls(group)[0].get("matmul_all_reduce", 0)
+            pooled.clear()
+            results = compiled(*inputs)
+            assert calls(group)[0]["matmul_all_reduce"] - before == overlapped and len(sites) == 2
+            assert pooled[:2] == [rows == 5, False]
+            for actual, expected in zip(results, run(*inputs), strict=True):
+                assert_close(actual, expected)
+        assert executor.stats()["matmul_all_reduce"]["paths"].keys() == {"overlapped"}
+
+
 @pytest.mark.inductor
 @pytest.mark.ranks(2)
 @torch.no_grad()

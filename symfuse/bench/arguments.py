@@ -22,17 +22,18 @@ from symfuse.bench.options import (
     EVERY_ROOT,
     FLAWS,
     LAYOUTS,
+    MATMUL_SUM,
     MOE_LAYER,
     OPERATIONS,
     OVER_RANKS,
     PEERS,
+    PLAIN,
     REDUCTIONS,
     ROUTINGS,
     ROW_PARALLEL,
     SOAK,
     TABLES,
     TRAINING_STEPS,
-    TUNABLE,
 )
 from symfuse.runtime.sizes import parse_size
 
@@ -143,9 +144,15 @@ def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_operation,
         metavar="OP",
-        help=f"default: {', '.join(TUNABLE)}",
+        help=f"default: {', '.join(PLAIN)}. {MATMUL_SUM} is tuned only by name",
     )
     _add_common_arguments(parser)
+    parser.add_argument(
+        "--intermediate",
+        type=_at_least(1),
+        metavar="I",
+        help=f"{MATMUL_SUM}'s inner size, over all ranks (default: 3.5 x hidden)",
+    )
 
 
 def _add_common_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,9 +18,11 @@ from symfuse.bench.options import (
     DECODE_STEP,
     ENGINE,
     FLOATS,
+    MATMUL_SUM,
     MATMULS,
     MOE_LAYER,
     PEERS,
+    PLAIN,
     ROW_PARALLEL,
     SOAK,
     SUMS_OF_A_GEMM,
@@ -77,8 +79,8 @@ def tune(args: argparse.Namespace) -> int:
             refuse(f"{operation} has no algorithms to choose from")
     if args.dtype == ALL:
         refuse("one table serves all types: give -d one of them")
-    defaults = {"operations": list(TUNABLE), "factor": 2}
-    return _start(_options(args, **defaults, tuning=True, peers=["nccl"]), args)
+    peers = [] if args.operations == [MATMUL_SUM] else ["nccl"]
+    return _start(_options(args, operations=list(PLAIN), factor=2, tuning=True, peers=peers), args)
 
 
 def _layers(args: argparse.Namespace) -> dict[str, Any]:
@@ -163,7 +165,7 @@ def _check_circumstances(options: Options) -> None:
         if options.min_bytes or options.max_bytes or options.dtype not in FLOATS:
             refuse(f"--behind-gemm takes --rows, not -b or -e, and one of {', '.join(FLOATS)}")
     if options.sms:
-        if options.backend or {*options.operations} - {*TUNABLE, "all-reduce-quant"}:
+        if options.backend or {*options.operations} - {*PLAIN, "all-reduce-quant"}:
             refuse("--sms is for the collectives and their fusions with a norm, without --backend")
         if unlimited := {*(options.peers or ())} - {*WITH_A_LIMIT_OF_SMS}:
             refuse(f"--sms cannot limit {min(unlimited)}: leave it out of --peers")

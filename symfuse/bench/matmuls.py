@@ -8,7 +8,7 @@ import torch
 import symfuse
 from symfuse.bench.case import Call, Case, Trial
 from symfuse.bench.formats import count_far
-from symfuse.bench.options import MATMULS, Options
+from symfuse.bench.options import MATMUL_SUM, MATMULS, Options
 from symfuse.bench.slots import Slot, Spec
 from symfuse.bench.team import Team
 from symfuse.runtime.sizes import ceil_div, round_up
@@ -29,7 +29,10 @@ class Matmul(Case):
     def __init__(self, operation: str, options: Options, team: Team, rows: int) -> None:
         super().__init__(operation, options, team)
         world, self.gathers = self.world_size, operation == "all-gather-matmul"
-        self.replicates = operation == "matmul-all-reduce"
+        self.replicates = operation == MATMUL_SUM
+        self._has_norm = (
+            options.tuning
+        )  # As in a model. It costs only the overlapped kernel a launch.
         shards = 1 if self.replicates else world
         self.rows, self.hidden = round_up(rows, shards), options.hidden
         inner = ceil_div(
@@ -70,4 +73,8 @@ class Matmul(Case):
     def ours(self, slot: Slot, ctx: symfuse.Context, algorithm: str | None) -> Call:
         function = getattr(symfuse, MATMULS[self.operation])
         keywords = {"out": slot["out"], "algorithm": algorithm}
-        return functools.partial(function, slot["x"], slot["weight"], ctx, **keywords)
+        call = functools.partial(function, slot["x"], slot["weight"], ctx, **keywords)
+        if not self._has_norm:
+            return call
+        norm = {"norm_weight": torch.ones_like(slot["out"][0]), "residual_out": slot["whole"]}
+        return lambda: call(**norm).residual

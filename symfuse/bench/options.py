@@ -20,7 +20,10 @@ MATMULS = {
     "matmul-reduce-scatter": "matmul_reduce_scatter",
     "matmul-all-reduce": "matmul_all_reduce",
 }
-TUNABLE = FUSIONS | COLLECTIVES
+PLAIN = FUSIONS | COLLECTIVES
+MATMUL_SUM = "matmul-all-reduce"
+TUNABLE = PLAIN | {MATMUL_SUM: MATMULS[MATMUL_SUM]}
+"""The last only by name, since its times depend on the model's sizes."""
 OPERATIONS = TUNABLE | {
     name: name for name in ("all-reduce-quant", "barrier", "quantize", "dequantize")
 }

@@ -84,9 +84,17 @@ def names_of(table: Iterable[Algorithm[Any]]) -> tuple[str, ...]:
 
 
 def choose(
-    plan: Planner, table: Sequence[Algorithm[Job]], job: Job, forced: str | None, nbytes: int
+    plan: Planner,
+    table: Sequence[Algorithm[Job]],
+    job: Job,
+    forced: str | None,
+    nbytes: int,
+    operation: str = "",
 ) -> Algorithm[Job]:
-    """The forced, tuned or cheapest algorithm. Of equally cheap ones, the table's first."""
+    """The forced, tuned or cheapest algorithm. Of equally cheap ones, the table's first.
+
+    `operation` is the one whose table it is, if that runs as a step of another.
+    """
     by_name = {algorithm.name: algorithm for algorithm in table}
     if forced is not None:
         plan.forced = forced
@@ -100,7 +108,7 @@ def choose(
             raise ValueError(f"{plan.operation} cannot use algorithm={forced!r}: {reason}")
         return by_name[forced]
     able = {name: it for name, it in by_name.items() if not it.unmet(plan, job)}
-    key = f"{plan.operation}/{'heap' if 'direct' in able else 'ordinary'}"
+    key = f"{operation or plan.operation}/{'heap' if 'direct' in able else 'ordinary'}"
     tuned = able.get(tuning.lookup(plan.comm.choices, key, nbytes) or "")
     return tuned or min(able.values(), key=lambda it: it.cost(plan, job).microseconds(plan.comm))
 

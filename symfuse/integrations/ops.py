@@ -50,7 +50,7 @@ def _fake(op: Op, name: str, *arguments: Any) -> list[Tensor] | None:
     if op.name in _unordered:
         raise _unordered[op.name]
     if op.kind.is_collective and torch_private.is_inductor_loaded():
-        _lower_as_collective(getattr(torch.ops.symfuse, op.name).default)  # Inductor comes next.
+        lower_as_collective(getattr(torch.ops.symfuse, op.name).default)  # Inductor comes next.
     decoded, tensors = op.decode(arguments, fake=True), tensors_in(arguments)
     if name.startswith(GROUP_PREFIX):  # Making its context would be collective.
         ranks, device = (
@@ -76,7 +76,7 @@ def _fake_output(output: Output, device: torch.device) -> Tensor:
 
 
 @cache
-def _lower_as_collective(overload: object) -> None:
+def lower_as_collective(overload: object) -> None:
     """Inductor moves ops with effects past each other to save memory, and differently on ranks
     whose shapes differ. It keeps collectives in order, torch.distributed's own among them.
     """

@@ -13,17 +13,38 @@ from symfuse.comms.algorithm import Algorithm, choose
 from symfuse.comms.all_reduce import AllReduce, Reduction
 from symfuse.comms.cost import ON_REQUEST, Cost
 from symfuse.comms.schedule import Parts
+from symfuse.fused.blocks import FULL_GRID
 from symfuse.fused.matmul.local import multiply
 from symfuse.fused.matmul.overlap import BY_RULE, wait_for_gemms
 from symfuse.fused.matmul.row_parallel import GemmSum, RowParallel
 from symfuse.fused.matmul.scatter import Overlapped
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm, SumAndNorm
-from symfuse.runtime.calls import Planner
+from symfuse.runtime.calls import Communicator, Planner
+from symfuse.runtime.startup import tuning
+
+_TUNED = "matmul_all_reduce/ordinary"
+
+
+def overlaps(comm: Communicator, rows: int, nbytes: int) -> bool:
+    """Whether a call with a result of that size takes the overlapped kernel by default."""
+    tuned = tuning.lookup(comm.choices, _TUNED, nbytes)
+    return tuned == Overlapped.name if tuned else _pays(comm, rows)
+
+
+def ever_overlaps(comm: Communicator) -> bool:
+    steps = comm.choices.get(_TUNED)
+    return any(name == Overlapped.name for _, name in steps) if steps else _pays(comm, 1)
+
+
+def _pays(comm: Communicator, rows: int) -> bool:
+    """As measured. Many ranks on one GPU slow each other's GEMMs while they wait."""
+    has_its_share = comm.programs * comm.ranks_per_gpu >= FULL_GRID
+    return comm.ranks_per_gpu >= 8 and has_its_share and rows <= 16
 
 
 class _Overlapped(Overlapped):
     def cost(self, plan: Planner, job: GemmSum) -> Cost:
-        return ON_REQUEST  # No size is known at which it beats PyTorch's GEMM.
+        return BY_RULE if _pays(plan.comm, len(job.out)) else ON_REQUEST
 
 
 class _Sequential(Algorithm[GemmSum]):
@@ -36,11 +57,14 @@ class _Sequential(Algorithm[GemmSum]):
 
     def launch(self, plan: Planner, job: GemmSum) -> None:
         multiply(plan, job.gemm, term := plan.empty(job.out.shape, job.out.dtype))
-        wait_for_gemms(plan, len(term))
         total = Reduction(term, job.out, "sum")
-        table: Sequence[Algorithm[Any]] = (AllReduceRmsNorm if job.norm else AllReduce).algorithms
-        rest = SumAndNorm(total, job.norm) if job.norm else total
-        algorithm = choose(plan, table, rest, None, term.nbytes)
+        if not job.norm:  # The norm waits by itself.
+            wait_for_gemms(plan, len(term))
+        kind, rest = (
+            (AllReduceRmsNorm, SumAndNorm(total, job.norm)) if job.norm else (AllReduce, total)
+        )
+        table: Sequence[Algorithm[Any]] = kind.algorithms
+        algorithm = choose(plan, table, rest, None, term.nbytes, kind.name)
         plan.terms["all_reduce"] = algorithm.name
         algorithm.launch(plan, rest)
 
@@ -56,3 +80,10 @@ class MatmulAllReduce(RowParallel):
     @property
     def shards(self) -> Parts:
         return Parts.overlaid([math.prod(self.x.shape[:-1])] * self.group.world_size)
+
+
+class LinearAllReduce(MatmulAllReduce):
+    """As model code has it: each rank's term has that rank's bias, if there is one."""
+
+    per_rank = ("bias",)
+    has_one_bias = False

@@ -155,7 +155,7 @@ def _launch_tiles(plan: Planner, gemm: Gemm, out: Buffer) -> None:
     )
 
 
-def _torch_gemm(
+def torch_gemm(
     out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> None:
     if bias is None:
@@ -167,6 +167,6 @@ def _torch_gemm(
 def multiply(plan: Planner, gemm: Gemm, out: Buffer) -> None:
     """The whole GEMM, on all of the GPU. It waits for no peer."""
     if not gemm.x.storage.format:
-        plan.call(_torch_gemm, out, *gemm.buffers())
+        plan.call(torch_gemm, out, *gemm.buffers())
     elif out.numel():  # PyTorch's scaled GEMM takes only some shapes and pairs of formats.
         _launch_tiles(plan, gemm, out)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from symfuse.comms.algorithm import launch_best
 from symfuse.comms.schedule import Parts
@@ -33,6 +33,8 @@ class GemmSum(NamedTuple):
 
 class RowParallel(GemmRequest, NormRequest):
     without_gradient = ("out", "x_scales", "norm_weight", "residual")
+    has_one_bias: ClassVar[bool] = True
+    """Whether only the first rank's bias counts."""
 
     norm_weight: Buffer | None = None
 
@@ -86,7 +88,7 @@ class RowParallel(GemmRequest, NormRequest):
         weight = self.norm_weight
         total = outputs[0] if weight is None else plan.empty(self.total.shape, self.dtype)
         gemm = self.gemm(plan, total)
-        if self.group.rank:  # The bias counts once.
+        if self.group.rank and self.has_one_bias:
             gemm = gemm._replace(bias=None)
         norm = None if weight is None else self.job(plan, weight, outputs)
         return GemmSum(gemm, total.as_matrix(), self.shards, norm)

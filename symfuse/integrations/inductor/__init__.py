@@ -12,9 +12,10 @@ from symfuse.integrations import pooling
 from symfuse.integrations.backend.group import Group
 from symfuse.integrations.inductor import graphs
 from symfuse.integrations.inductor.graphs import WAIT, aten, is_op, operands, uncast, unwrap, value
+from symfuse.integrations.inductor.matmuls import fuse_linear_layers
 from symfuse.integrations.inductor.patterns import Norm, match_norm, match_quantisation
 from symfuse.integrations.inductor.producers import leaves_graph, pool_input
-from symfuse.integrations.inductor.rewrite import FUSED_OP, Site, Sum, fuse
+from symfuse.integrations.inductor.rewrite import FUSED_OP, TERM_AT, Site, Sum, fuse
 from symfuse.integrations.ops import GROUP_PREFIX
 from symfuse.runtime import torch_private
 
@@ -62,12 +63,27 @@ class FusionPass(torch_private.CustomGraphPass):  # type: ignore[misc]
     input is an ordinary tensor.
 
     The logger `symfuse.integrations.inductor` gives each graph's count of fusions at `INFO`.
+
+    Args:
+        matmuls: Also take a 16-bit linear layer that comes straight before a fused all-reduce. At
+            the sizes where `matmul_all_reduce` picks its overlapped kernel, that then runs both. A
+            site must have such a layer on all ranks or on none, or they get a `MismatchError`.
     """
+
+    _matmuls = False  # For a subclass that has its own `__init__`.
+
+    def __init__(self, *, matmuls: bool = False) -> None:
+        self._matmuls = matmuls
 
     def __call__(self, graph: Graph) -> None:
         self._rewrite(graph)
+        if self._takes_matmuls():
+            fuse_linear_layers(graph)
         for node in list(graph.nodes):
             self._pool_input_of(node)
+
+    def _takes_matmuls(self) -> bool:
+        return self._matmuls
 
     def _rewrite(self, graph: Graph) -> None:
         found = filter(None, map(match_quantisation, graph.nodes))
@@ -83,7 +99,7 @@ class FusionPass(torch_private.CustomGraphPass):  # type: ignore[misc]
     def _pool_input_of(self, node: Any) -> None:
         if is_op(node, torch.ops.symfuse.all_reduce_rmsnorm):
             ctx, *arguments = node.args
-            pool_input(node, arguments[[*FUSED_OP.named_defaults()].index("x")], ctx)
+            pool_input(node, arguments[TERM_AT], ctx)
         elif total := self._sum(node):
             # One that has a wait may work in place, and Inductor would copy its result out.
             if not (is_op(node, WAIT) and leaves_graph(node)):
@@ -97,7 +113,8 @@ class FusionPass(torch_private.CustomGraphPass):  # type: ignore[misc]
         """Inductor's cache key. A graph that was fused for one set of groups is not for another."""
         sources = sorted(map(str, Path(__file__).parents[1].glob("*/*.py")))
         facts = sorted(_served_groups().items()), FUSED_OP.schema(), pooling.LEAST_BYTES
-        return torch_private.hash_files(tuple(sources), extra=repr(facts)).hex()
+        extra = repr((facts, self._takes_matmuls()))
+        return torch_private.hash_files(tuple(sources), extra=extra).hex()
 
     def _sum(self, node: Node) -> Sum | None:
         """The all-reduce whose result `node` is."""

@@ -1,7 +1,7 @@
 """Putting the fused op in the place of an all-reduce and of what follows it."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,14 @@ from symfuse.integrations.inductor.patterns import Norm, Quantisation, split_off
 from symfuse.runtime import torch_private
 
 FUSED_OP = OPS[AllReduceRmsNorm.__name__]
+TERM_AT = [*FUSED_OP.named_defaults()].index("x")
+"""Where it takes this rank's term of the sum, among its arguments after the context."""
+WITHOUT_TERM = FUSED_OP.schema().partition("(")[2].replace("Tensor x, ", "", 1)
+"""The end of the schema of an op that computes that term itself."""
+
+
+def with_term(arguments: Sequence[Any], term: torch.Tensor) -> list[Any]:
+    return [*arguments[:TERM_AT], term, *arguments[TERM_AT:]]
 
 
 class Sum(NamedTuple):

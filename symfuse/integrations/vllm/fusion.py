@@ -12,6 +12,7 @@ from vllm.compilation.passes import inductor_pass
 from symfuse.api.context import by_name
 from symfuse.integrations.inductor import FusionPass
 from symfuse.integrations.inductor.graphs import is_op, value
+from symfuse.integrations.inductor.matmuls import may_overlap
 from symfuse.integrations.inductor.patterns import Norm
 from symfuse.integrations.inductor.rewrite import Site, Sum
 from symfuse.integrations.serving.calls import can_reduce
@@ -60,6 +61,10 @@ class VllmFusionPass(FusionPass, inductor_pass.InductorPass):  # type: ignore[mi
 
     def __init__(self, users_pass: Any = None) -> None:
         self._users_pass = users_pass
+
+    def _takes_matmuls(self) -> bool:
+        """vLLM's ranks have the same layers."""
+        return any(may_overlap(ctx) for name, ctx in by_name.items() if name.startswith(PREFIX))
 
     def _rewrite(self, graph: Graph) -> None:
         super()._rewrite(graph)

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from symfuse.api.tracing import OPS
 from symfuse.fused.moe.ending import MoeAllReduceRmsNorm
-from symfuse.fused.norm.all_reduce import AllReduceRmsNorm
+from symfuse.integrations.inductor.rewrite import FUSED_OP, WITHOUT_TERM, with_term
 from symfuse.integrations.ops import context
 from symfuse.runtime import torch_private
 
@@ -21,10 +20,6 @@ LAYER_ARGUMENTS = (
     "hidden_dim_unpadded",
 )
 """Of vLLM's ops `moe_forward` and `moe_forward_shared`."""
-
-_NORM = OPS[AllReduceRmsNorm.__name__]
-TERM_AT = [*_NORM.named_defaults()].index("x")
-"""Where the norm's op takes this rank's term of the sum, among its arguments after the context."""
 
 _library = torch.library.Library("symfuse_vllm", "FRAGMENT")
 
@@ -68,7 +63,7 @@ class Ending:
                 shared, routed = None, torch.ops.vllm.moe_forward(*layer)
         finally:
             self._held = None
-        options = _NORM.decode(_with_term(norm, routed))
+        options = FUSED_OP.decode(with_term(norm, routed))
         del options["x"]
         [y] = held or [routed.unsqueeze(1)]  # If vLLM has summed them, a token has one row.
         choices, y = y.shape[:2], y.flatten(0, 1)
@@ -89,13 +84,9 @@ def _split(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]
     return arguments[: len(LAYER_ARGUMENTS)], arguments[len(LAYER_ARGUMENTS) :]
 
 
-def _with_term(norm: list[Any], term: Tensor) -> list[Any]:
-    return [*norm[:TERM_AT], term, *norm[TERM_AT:]]
-
-
 def _fake(*arguments: Any) -> list[Tensor]:
     (hidden_states, *_), (_, _, ctx, *norm) = _split(arguments)
-    return torch.ops.symfuse.all_reduce_rmsnorm(ctx, *_with_term(norm, hidden_states))
+    return torch.ops.symfuse.all_reduce_rmsnorm(ctx, *with_term(norm, hidden_states))
 
 
 def _schema() -> str:
@@ -106,5 +97,4 @@ def _schema() -> str:
         raise TypeError(f"its arguments are now {', '.join(names)}")
     theirs = str(layer).partition("(")[2].partition(")")[0]
     theirs = theirs.replace("PyObject", f"{LayerName.__module__}.LayerName")  # As it was declared.
-    ours = _NORM.schema().partition("(")[2].replace("Tensor x, ", "", 1)
-    return f"moe_rmsnorm({theirs}, bool has_shared, float routed_scale, {ours}"
+    return f"moe_rmsnorm({theirs}, bool has_shared, float routed_scale, {WITHOUT_TERM}"

@@ -8,7 +8,8 @@ from torch.fx import Graph, Node
 
 from symfuse.integrations.inductor import graphs
 from symfuse.integrations.inductor.graphs import VIEWS, aten, is_op, operands, same, value
-from symfuse.integrations.vllm.moe_ending import LAYER_ARGUMENTS, TERM_AT
+from symfuse.integrations.inductor.rewrite import TERM_AT
+from symfuse.integrations.vllm.moe_ending import LAYER_ARGUMENTS
 
 
 class _Layer(NamedTuple):
