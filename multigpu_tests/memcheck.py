@@ -9,6 +9,7 @@ import torch
 import symfuse
 from multigpu_tests import calls, gemms
 from multigpu_tests.api import test_autograd
+from multigpu_tests.fused import test_dispatch_to_ranks as to_ranks
 from multigpu_tests.fused.test_dispatch import Traffic
 from multigpu_tests.fused.test_moe import Layer
 from multigpu_tests.fused.test_moe_ending import Ending
@@ -65,7 +66,9 @@ def experts(ctx):
         ids = torch.arange(2 * tokens, device=ctx.device).view(tokens, 2) % 3
         x = normal((tokens, 160)).to(ctx.device)
         assert symfuse.routed_experts(x, ids, ids.float(), model.experts).isfinite().all()
-    for algorithm in ("packets", "streamed"):
+    batches = [to_ranks.batch(ctx, tokens, rank, hidden=77) for rank, tokens in enumerate((5, 2))]
+    to_ranks.check(ctx, batches, *to_ranks.round_trip(ctx, batches[ctx.rank], 5))
+    for algorithm in ("packets", "relayed", "streamed"):
         ending = Ending(ctx, 3, hidden=2500)
         assert_same_bits(ending(algorithm=algorithm).values, ending.unfused().values)
 

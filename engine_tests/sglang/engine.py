@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 import requests
 
 from engine_tests.machine import GPUS, ON_GPU, machine_variables
+from symfuse.bench.engine.process import free_port
 from symfuse.launchers.mps import private_mps
 
 FATAL_POSITION = 40
@@ -80,18 +80,13 @@ class Engine:
         return self.post("/generate", input_ids=prompt, sampling_params=sampling, **options)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @contextmanager
 def start(model, folder, *arguments, plugin=True, tp=2, stages=1, spawn=False, **orders):
     """`orders` are for `meddling.install`.
 
     Importing SGLang is most of a start on the CPU, so there it forks unless told to `spawn`.
     """
-    port = free_port()
+    port = free_port("127.0.0.1")
     environment = os.environ | _OFFLINE
     environment |= {
         "ENGINE_TEST_ORDERS": json.dumps({"folder": str(folder), **orders}),
@@ -100,7 +95,7 @@ def start(model, folder, *arguments, plugin=True, tp=2, stages=1, spawn=False, *
         "SYMFUSE_STEP_TIMEOUT": str(STEP_TIMEOUT),
     }
     command = [sys.executable, "-m", "engine_tests.sglang.launch", "serve", "--model-path", model]
-    command += ["--host", "127.0.0.1", "--port", port, "--nccl-port", free_port()]
+    command += ["--host", "127.0.0.1", "--port", port, "--nccl-port", free_port("127.0.0.1")]
     command += ["--tp-size", tp, "--pp-size", stages]
     command += ["--skip-tokenizer-init", "--max-total-tokens", 2048, "--max-running-requests", 8]
     if ON_GPU:

@@ -195,9 +195,10 @@ def test_a_linear_layer_joins_its_all_reduce_at_the_sizes_where_that_wins(ctx, c
         def run(x, w, residual, norm):
             h = total(F.linear(x, w, norm if ctx.rank else None)) + residual
             flat = total(F.linear(x[:, 0], w, norm))
+            added = total(F.linear(x + 1, w) if ctx.rank else F.linear(x + 1, w) + norm)
             transposed = total(x @ w.T.contiguous())  # These two keep their GEMM.
             shared = F.linear(x * 2, w)
-            sums = h, flat, transposed, total(shared)
+            sums = h, flat, added, transposed, total(shared)
             return h, shared, *(F.rms_norm(it, [HIDDEN], norm, 1e-3) for it in sums)
 
         executor, pooled = symfuse.group_context(group)._executor, []
@@ -207,7 +208,7 @@ def test_a_linear_layer_joins_its_all_reduce_at_the_sizes_where_that_wins(ctx, c
             call["x"].data_ptr() in executor.heap.pooled
         )
         compiled, sites = fused(run, compiler, matmuls=True)
-        for rows, overlapped in (2, 2), (3, 1), (5, 0):
+        for rows, overlapped in (2, 3), (3, 1), (5, 0):
             shapes = (rows, 2, 16), (HIDDEN, 16), (rows, 2, HIDDEN), (HIDDEN,)
             inputs = [  # Their sums are exact.
                 mine(ctx, per_rank(ctx, shape, seed=seed)).sign()

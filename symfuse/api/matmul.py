@@ -148,7 +148,8 @@ def matmul_all_reduce(
     The arguments are `matmul_reduce_scatter`'s, and `residual` has all rows too.
 
     Args:
-        algorithm: "sequential", the default, or "overlapped", which is meant for a decode batch.
+        algorithm: "sequential", or "overlapped", which is meant for a decode batch. By default it
+            is the faster one, by a tuning table or by a rule.
     """
     return run(
         MatmulAllReduce,

@@ -15,6 +15,7 @@ from symfuse.runtime.device.addresses import on_peer
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.link import Link, each_rank, healthy, pick, pointer_at
 from symfuse.runtime.device.places import NOWHERE, post_places, read_place
+from symfuse.runtime.device.target import uniform
 from symfuse.runtime.device.teams import covering
 
 _INPUT, _OUTPUTS = tl.constexpr(0), tl.constexpr(1)  # Their first rows in the table of places.
@@ -82,7 +83,7 @@ def _heard(link: Link, ROW: tl.constexpr, side: Side) -> Side:
         for row in tl.static_range(ROW, ROW + len(side.posted)):
             first = read_place(link, row, 0, healthy(link))
             found |= tl.where(read_place(link, row, ranks, healthy(link)) == first, 0, 4)
-        found = tl.reduce_or(found, 0)
+        found = uniform(tl.reduce_or(found, 0), link.frame.arch)
         side = Side(side.own, found & 1 != 0, found & 2 == 0, found & 4 != 0, side.posted)
     return side
 

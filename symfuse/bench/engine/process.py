@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -20,10 +21,20 @@ from symfuse.launchers.run import environment_for, start_tied
 _HOST_VARIABLES = ("VLLM_HOST_IP", "SGLANG_HOST_IP")
 _SECONDS_TO_END = 20
 _LINES_SHOWN = 40
+# An engine binds its port after a long start, in which any socket could get one of the kernel's.
+_PORTS = range(10000, 15000)
 
 
 class EngineError(ChildProcessError):
     pass
+
+
+def free_port(host: str) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.create_server((host, port), family=family):
+            return port
+    raise EngineError(f"found no free port on {host} from {_PORTS[0]} to {_PORTS[-1]}")
 
 
 class Engine:
@@ -41,9 +52,7 @@ class Engine:
     ) -> None:
         self._log, self._timeout, self._started = log, timeout, time.monotonic()
         self._host = loopback()
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        with socket.create_server((self._host, 0), family=family) as probe:
-            self._port = probe.getsockname()[1]
+        self._port = free_port(self._host)
         with ExitStack() as stack, log.open("w") as output:
             # A daemon of its own: under one, two engines' waiting kernels could starve each other.
             sharing = stack.enter_context(private_mps()) if mps else {}

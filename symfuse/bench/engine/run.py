@@ -35,7 +35,7 @@ class EngineOptions:
     prefill: int = 4096
     peers: list[str] = field(default_factory=lambda: [*CONTENDERS[1:]])
     rounds: int = 9
-    calls: int = 64
+    calls: int = 100
     """Decode steps in a round."""
     mps: bool = False
     timeout: float = 900.0

@@ -49,8 +49,8 @@ def sum_pairwise(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_weight(norm: Norm) -> tl.tensor:
-    column = columns(norm.rows)
+def _load_weight(norm: Norm, COPIES: tl.constexpr = 1) -> tl.tensor:
+    column = tl.broadcast_to(columns(norm.rows), (COPIES, norm.rows.block))
     return tl.load(norm.weight + column, column < norm.rows.width, 0)
 
 
@@ -92,7 +92,9 @@ def normalize(
     """`squares` is each row's sum of them."""
     rms, weight = tl.sqrt_rn(tl.div_rn(squares, norm.rows.width) + norm.eps), inputs[0]
     if norm.rows.block > _EARLY_WEIGHT:
-        weight = _load_weight(norm)  # No registers to hold it earlier. The first load is dropped.
+        # No registers to hold it earlier, so the first load is dropped. As a single row it could
+        # take the layout of a copy of that shape, and the whole tile would pass shared memory.
+        weight = _load_weight(norm, h.shape[0])
     y = h * tl.div_rn(1.0, rms) * (widen(weight) + norm.weight_offset)
     return narrow(y, DTYPE, ARCH)
 

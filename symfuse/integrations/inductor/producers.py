@@ -69,10 +69,15 @@ def _extend_inductor() -> bool:
     return True
 
 
+def may_pool() -> bool:
+    """Inductor's own CUDA graphs must know of all their memory."""
+    return not torch_private.inductor_config.triton.cudagraphs
+
+
 def _lower(x: Any, ctx: str) -> Any:
     config = torch_private.inductor_config
     writes_otherwise = config.cpp_wrapper or config.fx_wrapper or config.memory_planning
-    if writes_otherwise or config.triton.cudagraphs:  # Its graphs must know of all their memory.
+    if writes_otherwise or not may_pool():
         return x
     x.realize()
     buffer = torch_private.virtual.graph.try_get_buffer(x.get_name())

@@ -51,6 +51,18 @@ def admit_next_kernel(ARCH: tl.constexpr) -> None:
 
 
 @triton.jit
+def uniform(word: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """An int32 that all threads have alike, in a form from which NVIDIA's assembler can tell so.
+
+    Behind a branch on any other loaded value it keeps no address in a warp's uniform registers.
+    """
+    if ARCH.backend == "cuda":
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        word = tl.inline_asm_elementwise(shuffle, "=r,r", [word], tl.int32, is_pure=False, pack=1)
+    return word
+
+
+@triton.jit
 def rarely(STEP: tl.constexpr, args: tl.tuple, APART: tl.constexpr) -> tl.tuple:
     """`STEP(*args)`, on scalars. With `APART`, its code lies behind the kernel's, and only once.
 

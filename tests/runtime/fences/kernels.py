@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 
 import symfuse
+from symfuse.api.run import run
+from symfuse.fused.moe.to_ranks import DispatchToRanks
 from symfuse.runtime.arch import arch_named
 from symfuse.runtime.device.barrier import barrier
 from symfuse.runtime.device.lifecycle import begin, finish
@@ -121,6 +123,12 @@ def _dispatch(layout):
     return call
 
 
+def _dispatch_to_ranks(ctx):
+    x, ids = torch.empty(2, 256), torch.empty(2, 2, dtype=torch.int64)
+    tokens = {"x": x, "topk_ids": ids, "topk_weights": ids.float(), "scales": []}
+    run(DispatchToRanks, ctx, **tokens, num_experts=4, max_tokens=2)
+
+
 def _all_reduce(algorithm):
     def call(ctx):
         x, out = (ctx.empty((2, 1024), torch.bfloat16) for _ in range(2))
@@ -158,6 +166,7 @@ KERNELS = {
     "pooling probe": Kernel(_probe(_channel_probe, pools_channels=True), "barrier, channel"),
     "packed dispatch": Kernel(_library(_dispatch("packed")), f"packing, dispatch, {_ALWAYS}"),
     "padded dispatch": Kernel(_library(_dispatch("padded")), f"dispatch, barrier, {_ALWAYS}"),
+    "dispatch to ranks": Kernel(_library(_dispatch_to_ranks), f"barrier, {_ALWAYS}"),
     "direct all_reduce": Kernel(_library(_all_reduce("direct")), f"barrier, {_ALWAYS}"),
     "streamed all_reduce": Kernel(_library(_all_reduce("streamed")), f"barrier, {_ALWAYS}"),
     "packets all_reduce": Kernel(_library(_all_reduce("packets")), f"packets, {_ALWAYS}"),
