@@ -40,7 +40,7 @@ def test_two_ranks_run_the_kernels(server, tmp_path):
 )
 def test_vllms_moe_layers_run_the_kernels(tp, dp, line, tmp_path):
     variables = machine_variables(tp * dp) | {"ENGINE_TEST_MACHINE": "cpu", "HF_HUB_OFFLINE": "1"}
-    variables |= {"SYMFUSE_VLLM": "1", "SYMFUSE_VLLM_MOE": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
+    variables |= {"SYMFUSE_VLLM": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
     job = "-m", "integration_tests.vllm_moe_job", tmp_path, tp, dp
     log = run_ranks(tp * dp, tmp_path, *job, **variables)
     assert log.count("all checks passed") == tp * dp

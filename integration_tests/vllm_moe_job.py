@@ -180,7 +180,7 @@ def check_what_is_not_served(config):
     with mock.patch.dict(vars(moe_runner)):
         del moe_runner.MoERunner
         moe.serve(config)()
-    with mock.patch.dict(os.environ, SYMFUSE_VLLM_MOE=""):
+    with mock.patch.dict(os.environ, SYMFUSE_VLLM_MOE="0"):
         moe.serve(config)()
     assert hooks == (TritonExperts.moe_sum, communicator.dispatch)
 

@@ -19,7 +19,7 @@ gpu = pytest.mark.gpu
 FP8 = {"quantization": "fp8_per_tensor"}
 BY_HAND = {"worker-extension-cls": "engine_tests.vllm.by_hand.ByHand"}
 EXPERTS = {"enable-expert-parallel": True, "api-server-count": 1}
-MOE = {"SYMFUSE_VLLM_MOE": "1"}
+PLAIN = {"SYMFUSE_VLLM_MOE": "0"}
 TRITON = {"moe-backend": "triton"}
 QWEN = {"gdn-prefill-backend": "triton"}  # Its default needs FlashInfer.
 
@@ -73,8 +73,8 @@ CASES = [
     case("piecewise", "dense", EVERY, (), tp=2, mode="piecewise"),
     *(case(f"full-{ranks}", "dense", EVERY, tp=ranks, mode="full") for ranks in (2, 4, 8)),
     case("fp8", "dense", EVERY, tp=2, mode="full", options=FP8),
-    case("moe", "moe", EVERY, tp=2, mode="full"),
-    case("expert-parallel", "moe", 0, dp=2, mode="full", options=EXPERTS),
+    case("moe", "moe", EVERY, tp=2, mode="full", variables=PLAIN),
+    case("expert-parallel", "moe", 0, dp=2, mode="full", options=EXPERTS, variables=PLAIN),
     case("pipeline", "dense", 0, (), tp=2, pp=2),
 ]
 
@@ -126,7 +126,7 @@ def test_a_gemm_takes_its_all_reduce_along_where_that_wins(start, mode):
 
 @pytest.mark.parametrize("mode", ["piecewise", pytest.param("full", marks=gpu)])
 def test_a_tensor_parallel_moe_runs_on_the_fused_ending(start, mode):
-    settings = {"tp": 2, "mode": mode, "options": TRITON, "variables": MOE}
+    settings = {"tp": 2, "mode": mode, "options": TRITON}
     ours, stock = (start("moe", symfuse=on, **settings) for on in (True, False))
     judge = start("moe", symfuse=False, options=TRITON)
     ours.wait_until_ready()
@@ -143,9 +143,9 @@ def test_a_tensor_parallel_moe_runs_on_the_fused_ending(start, mode):
 @pytest.mark.parametrize("mode", ["eager", pytest.param("full", marks=gpu)])
 def test_expert_parallelism_runs_on_dispatch_and_combine(start, mode):
     settings = {"dp": 2, "mode": mode, "options": EXPERTS | TRITON}
-    ours = start("moe", symfuse=True, variables=MOE, **settings)
+    ours = start("moe", symfuse=True, **settings)
     # On the CPU vLLM has no all-gather of unequal shards, so there its own path gets the plugin's.
-    stock = start("moe", symfuse=not ON_GPU, **settings)
+    stock = start("moe", symfuse=not ON_GPU, variables=PLAIN, **settings)
     judge = start("moe", symfuse=False, options=TRITON)
     ours.wait_until_ready()
     answers = served(ours, "ep")

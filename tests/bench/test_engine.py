@@ -65,22 +65,19 @@ def test_contenders_take_turns(capsys, tmp_path, monkeypatch):
     assert {len(times) for step in report.steps for times in step.times_ms.values()} == {2}
 
 
-def test_an_moe_model_runs_with_tensor_or_expert_parallelism(tmp_path, monkeypatch):
+def test_an_moe_model_runs_with_tensor_or_expert_parallelism(tmp_path):
     def launch(name, contender):
         load = lineup.Load(models.find_model(name, tmp_path), 4, [32], 64, 1)
         command, variables = lineup.ENGINES["vllm"].launch(contender, load)
         return {*command, *(f"{name}={value}" for name, value in variables.items())}
 
-    monkeypatch.delenv("SYMFUSE_VLLM_MOE", raising=False)
-    ours, triton = {"SYMFUSE_VLLM=1", "SYMFUSE_VLLM_MOE=1"}, "--moe-backend=triton"
+    ours, triton = {"SYMFUSE_VLLM=1"}, "--moe-backend=triton"
     by_tensor = {"--tensor-parallel-size=4", "--kv-cache-memory-bytes=4096", triton}
     by_expert = {"--data-parallel-size=4", "--kv-cache-memory-bytes=16384"}
     by_expert.add("--enable-expert-parallel")
     assert launch("moe", "symfuse") & (ours | by_tensor | by_expert) == ours | by_tensor
     assert launch("moe:ep", "symfuse") & (ours | by_tensor | by_expert) == ours | by_expert
     assert triton in launch("moe", "nccl") - launch("moe", "own") - launch("deep", "nccl")
-    monkeypatch.setenv("SYMFUSE_VLLM_MOE", "0")
-    assert "SYMFUSE_VLLM_MOE=0" in launch("moe", "symfuse")
 
 
 def test_a_decode_step_is_the_difference_of_two_requests():

@@ -1,7 +1,6 @@
 """How each engine is started as each contender, and asked for tokens."""
 
 import json
-import os
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -59,8 +58,6 @@ def _vllm(contender: str, load: Load) -> Launch:
         options["tensor-parallel-size"] = load.ranks
         if load.model.has_experts and not load.model.is_quantised and contender != OWN:
             options["moe-backend"] = "triton"  # The fused ending needs it.
-    if load.model.has_experts:
-        variables["SYMFUSE_VLLM_MOE"] = os.environ.get("SYMFUSE_VLLM_MOE") or "1"
     if contender in (NCCL, LIMIT):
         flags.append("--disable-custom-all-reduce")
         variables |= VLLM_ON_NCCL

@@ -1,4 +1,4 @@
-"""Whether and how symfuse serves an engine's MoE layers, which `SYMFUSE_VLLM_MOE=1` asks for.
+"""Whether and how symfuse serves an engine's MoE layers. `SYMFUSE_VLLM_MOE=0` leaves them alone.
 
 It serves all of them or none. The choice rests on the configuration, so all ranks make the same.
 """
@@ -33,7 +33,7 @@ class _NotServedError(Exception):
 
 
 def is_on() -> bool:
-    if (setting := os.environ.get(_SETTING) or "0") not in ("0", "1"):
+    if (setting := os.environ.get(_SETTING) or "1") not in ("0", "1"):
         raise ValueError(f"{_SETTING} must be 0 or 1, got {setting!r}")
     return setting == "1"
 
@@ -41,7 +41,8 @@ def is_on() -> bool:
 def serve(config: Any) -> Callable[[], None]:
     """Once the model is loaded. After warm-up, the function that it returns logs what is served."""
     try:
-        return partial(_log, _serve(config)) if is_on() else lambda: None
+        layers = _layers_of(config.compilation_config) if is_on() else []
+        return partial(_log, _serve(layers, config)) if layers else lambda: None
     except _NotServedError as reason:
         line = f"symfuse leaves the MoE layers to vLLM: {reason}"
         return partial(_log, lambda: line)
@@ -56,12 +57,13 @@ def _log(line: Callable[[], str]) -> None:
         server.logger.info(line())
 
 
-def _serve(config: Any) -> Callable[[], str]:
-    compilation = config.compilation_config
-    layers = [compilation.static_forward_context[it] for it in compilation.static_all_moe_layers]
+def _layers_of(compilation: Any) -> list[Any]:
+    return [compilation.static_forward_context[it] for it in compilation.static_all_moe_layers]
+
+
+def _serve(layers: list[Any], config: Any) -> Callable[[], str]:
     _refuse(
         {
-            "the model has none": not layers,
             "the model runs them in its own way": not all(map(_is_plain, layers)),
             "microbatches overlap": config.parallel_config.use_ubatching,
             "LoRA is on": config.lora_config is not None,
