@@ -63,9 +63,9 @@ class Gemm:
     def __call__(self, **options):
         function, choose = getattr(symfuse, self.op), self.module.choose
 
-        def staging(plan, table, job, forced, nbytes):
+        def staging(plan, table, job, forced, *rest):
             able = any(it.name == self.route and not it.unmet(plan, job) for it in table)
-            return choose(plan, table, job, self.route if self.staged and able else forced, nbytes)
+            return choose(plan, table, job, self.route if self.staged and able else forced, *rest)
 
         with (
             mock.patch.object(self.module, "choose", staging),

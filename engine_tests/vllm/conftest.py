@@ -1,4 +1,3 @@
-import importlib.util
 import itertools
 from contextlib import ExitStack
 
@@ -12,8 +11,6 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    if not importlib.util.find_spec("vllm"):
-        pytest.skip("vLLM is not installed")
     folder = tmp_path_factory.mktemp("models")
     return lambda name: models.save(name, folder)
 

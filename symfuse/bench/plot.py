@@ -13,7 +13,7 @@ def problem(path: str) -> str | None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        return "--plot needs matplotlib: pip install 'symfuse[plot]'"
+        return "--plot needs matplotlib: pip install matplotlib"
     kinds = FigureCanvasBase.get_supported_filetypes()
     if Path(path).suffix[1:].lower() not in kinds:
         return f"--plot {path}: the name must end in one of {', '.join(kinds)}"

@@ -140,7 +140,8 @@ class Run:
 
     def _limit(self, step: str, times: int = 1) -> contextlib.AbstractContextManager[None]:
         seconds = self._options.timeout * times
-        last_words = functools.partial(self._give_up, f"Stopped after {seconds:g} s in {step}.")
+        note = f"Stopped after {seconds:g} s in {step}. Raise --timeout, or time a smaller size."
+        last_words = functools.partial(self._give_up, note)
         return deadline(seconds, last_words if self._team.rank == 0 else None)
 
     def _give_up(self, note: str) -> None:

@@ -8,6 +8,7 @@ from symfuse.bench.noise import LEAST_NOISE
 from symfuse.bench.report import Point, Report, contenders, is_ours, is_reference
 
 _ON_SPECIAL_MEMORY = ("nccl-registered", "torch-symm")  # as symfuse's heap is
+_WIDEST_TIE = 2
 
 
 class Match(NamedTuple):
@@ -62,6 +63,8 @@ def _match(point: Point, ours: str) -> Match | None:
     peer = min(peers, key=lambda name: peers[name].median)
     own, best = result.timing, peers[peer]
     outcome = "wins" if own.beats(best) else "loses" if best.beats(own) else "ties"
+    if outcome == "ties" and not 1 / _WIDEST_TIE < best.median / own.median < _WIDEST_TIE:
+        outcome = "is too noisy to tell"
     known = None not in (own.spread, best.spread)
     return Match(point.size_in_words, outcome, peer, best.median / own.median, known)
 

@@ -1,4 +1,4 @@
-"""The public names, signatures and flags. A line of the list may be added, but not changed."""
+"""The public names, signatures and flags. A line may be added, or gain an optional keyword."""
 
 import dataclasses
 import enum

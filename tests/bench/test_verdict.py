@@ -62,6 +62,11 @@ def test_wins_ties_and_losses_against_the_fastest_right_peer():
     ]
 
 
+def test_erratic_times_are_no_tie():
+    lines = verdict(report_of({"symfuse/heap": result(100, spread=99), "nccl": result(10)}))
+    assert lines[2] == "  symfuse/heap is too noisy to tell at 1KiB (0.1x nccl)"
+
+
 def test_ordinary_tensors_meet_peers_on_ordinary_tensors():
     ours = {"symfuse/heap": result(4), "symfuse/ordinary": result(5)}
     lines = verdict(report_of(ours | {"nccl": result(10), "torch-symm": result(2)}))

@@ -101,7 +101,7 @@ def exchange_packets(
     """
     frame, ranks = link.frame, team_ranks(link.frame)
     WORDS: tl.constexpr = to_words(blocks[0]).shape[0]
-    tl.static_assert(WORDS >= 2 * frame.program.threads, "a packet block needs 8 bytes per thread")
+    tl.static_assert(WORDS >= 2 * frame.program.threads, "this packet block is too short: pad it")
     sent, due = pick(send_counts, ranks), pick(receive_counts, ranks)
     link, steps = exchange(link, to_teams(frame, blocks), sent, due)
     arrived, index = from_teams(frame, steps), tl.arange(0, blocks[0].shape[0])
