@@ -16,7 +16,6 @@ from symfuse.runtime.launch import kernels
 from tests.offline import (
     EVERY_GPU,
     FAMILIES,
-    KNOWN_TO_SPILL,
     case,
     check_no_spills,
     offline_context,
@@ -124,9 +123,7 @@ CASES += [("sm_90", 8, *kernel) for kernel in KERNELS + OTHER_ROUTES]
 
 
 @pytest.mark.parametrize(("arch", "world_size", "operation", "algorithm"), CASES)
-def test_collective_kernels(arch, world_size, operation, algorithm, request):
-    if (arch, operation, algorithm) == ("sm_80", "all_reduce_rmsnorm", "streamed"):
-        request.applymarker(KNOWN_TO_SPILL)
+def test_collective_kernels(arch, world_size, operation, algorithm):
     with offline_context(arch, world_size) as (ctx, built):
         call(ctx, operation, algorithm, fp8(arch))
     for kernel in built:

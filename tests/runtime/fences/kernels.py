@@ -166,7 +166,10 @@ KERNELS = {
     "pooling probe": Kernel(_probe(_channel_probe, pools_channels=True), "barrier, channel"),
     "packed dispatch": Kernel(_library(_dispatch("packed")), f"packing, dispatch, {_ALWAYS}"),
     "padded dispatch": Kernel(_library(_dispatch("padded")), f"dispatch, barrier, {_ALWAYS}"),
-    "dispatch to ranks": Kernel(_library(_dispatch_to_ranks), f"barrier, {_ALWAYS}"),
+    # It leaves no NaN, so one of the rules for a fault has nothing to apply to.
+    "dispatch to ranks": Kernel(
+        _library(_dispatch_to_ranks), "barrier, words, status page, channel"
+    ),
     "direct all_reduce": Kernel(_library(_all_reduce("direct")), f"barrier, {_ALWAYS}"),
     "streamed all_reduce": Kernel(_library(_all_reduce("streamed")), f"barrier, {_ALWAYS}"),
     "packets all_reduce": Kernel(_library(_all_reduce("packets")), f"packets, {_ALWAYS}"),
