@@ -48,7 +48,9 @@ def served(server, group, prompts=PROMPTS, pooled=False):
     before = server.call("symfuse_report")
     answers = server.generate_at_once(prompts)
     for old, new in zip(before, server.call("symfuse_report"), strict=True):
-        [name] = [name for name in new if name.startswith(group)]
+        names = [name for name in new if name.startswith(group)]
+        assert len(names) == 1, f"{[*new]}\n{server.log}"
+        [name] = names
         assert new[name]["channel"] != old[name]["channel"]
         assert new[name]["kernels"] == old[name]["kernels"]
         assert (new[name]["heap"] > 64 << 20) == (new[name]["pool"] > 0) == pooled
