@@ -30,9 +30,7 @@ class Matmul(Case):
         super().__init__(operation, options, team)
         world, self.gathers = self.world_size, operation == "all-gather-matmul"
         self.replicates = operation == MATMUL_SUM
-        self._has_norm = (
-            options.tuning
-        )  # As in a model. It costs only the overlapped kernel a launch.
+        self._has_norm = options.tuning  # As in a model: it adds a launch only if overlapped.
         shards = 1 if self.replicates else world
         self.rows, self.hidden = round_up(rows, shards), options.hidden
         inner = ceil_div(

@@ -24,6 +24,7 @@ from symfuse.bench.options import (
     EVERY_ROOT,
     FLOATS,
     LAYOUTS,
+    MATMUL_SUM,
     MATMULS,
     MOE_LAYER,
     MOE_NORM,
@@ -138,7 +139,7 @@ def _usual_rows(operation: str, options: Options, on_gpu: bool) -> list[int]:
     if operation == "shared-expert" and on_gpu:
         return [16, 128, 1024]
     if operation in MATMULS and on_gpu:
-        return [1] * (operation == "matmul-all-reduce") + [16, 128, 1024, 8192]
+        return [1] * (operation == MATMUL_SUM) + [16, 128, 1024, 8192]
     if operation in ("dispatch-combine", "moe"):
         return [8, 128] if on_gpu else [2]
     decode = [1] if operation == "all-reduce-norm" else []

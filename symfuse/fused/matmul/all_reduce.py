@@ -6,8 +6,6 @@ goes to reading the weight. A rank's links carry its GEMM's result out `W - 1` t
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 from symfuse.comms.algorithm import Algorithm, choose
 from symfuse.comms.all_reduce import AllReduce, Reduction
@@ -19,7 +17,7 @@ from symfuse.fused.matmul.overlap import BY_RULE, wait_for_gemms
 from symfuse.fused.matmul.row_parallel import GemmSum, RowParallel
 from symfuse.fused.matmul.scatter import Overlapped
 from symfuse.fused.norm.all_reduce import AllReduceRmsNorm, SumAndNorm
-from symfuse.runtime.calls import Communicator, Planner
+from symfuse.runtime.calls import Communicator, Planner, Request
 from symfuse.runtime.startup import tuning
 
 _TUNED = "matmul_all_reduce/ordinary"
@@ -58,15 +56,16 @@ class _Sequential(Algorithm[GemmSum]):
     def launch(self, plan: Planner, job: GemmSum) -> None:
         multiply(plan, job.gemm, term := plan.empty(job.out.shape, job.out.dtype))
         total = Reduction(term, job.out, "sum")
-        if not job.norm:  # The norm waits by itself.
+        if job.norm:  # It waits for the GEMMs by itself.
+            self._finish(plan, AllReduceRmsNorm, SumAndNorm(total, job.norm), term.nbytes)
+        else:
             wait_for_gemms(plan, len(term))
-        kind, rest = (
-            (AllReduceRmsNorm, SumAndNorm(total, job.norm)) if job.norm else (AllReduce, total)
-        )
-        table: Sequence[Algorithm[Any]] = kind.algorithms
-        algorithm = choose(plan, table, rest, None, term.nbytes, kind.name)
+            self._finish(plan, AllReduce, total, term.nbytes)
+
+    def _finish(self, plan: Planner, kind: type[Request], job: object, nbytes: int) -> None:
+        algorithm = choose(plan, kind.algorithms, job, None, nbytes, kind.name)
         plan.terms["all_reduce"] = algorithm.name
-        algorithm.launch(plan, rest)
+        algorithm.launch(plan, job)
 
 
 class MatmulAllReduce(RowParallel):
