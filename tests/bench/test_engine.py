@@ -2,15 +2,16 @@
 
 import json
 import sys
+from itertools import accumulate
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from symfuse import cli
-from symfuse.bench.engine import lineup, models, run
+from symfuse.bench.engine import lineup, models
 from symfuse.bench.engine.process import Engine, EngineError
 from symfuse.bench.engine.report import EngineReport
+from symfuse.bench.engine.steps import Arrival, pace
 
 SAVED = Path(__file__).with_name("test_engine_v1.json")
 
@@ -28,8 +29,14 @@ class Handler(BaseHTTPRequestHandler):
         with open(sys.argv[2], "a") as turns:
             print(sys.argv[1], file=turns)
         self.do_GET()
-        usage = {"completion_tokens": len(asked["prompt"]) * asked["max_tokens"]}
-        self.wfile.write(json.dumps({"usage": usage}).encode())
+        most = asked["max_tokens"]
+        for tokens in [*range(1, most, asked["stream_interval"]), most]:
+            for index in range(len(asked["prompt"])):
+                event = {"choices": [{"index": index}], "usage": {"completion_tokens": tokens}}
+                if sys.argv[1] == "failing":
+                    event = {"error": {"message": "the engine died"}}
+                self.wfile.write(f"data: {json.dumps(event)}\\n\\n".encode())
+        self.wfile.write(b"data: [DONE]\\n\\n")
 
 print("symfuse serves group tp:0", flush=True)
 assert os.environ["VLLM_HOST_IP"] == os.environ["SGLANG_HOST_IP"] == sys.argv[-3]
@@ -57,8 +64,7 @@ def test_contenders_take_turns(capsys, tmp_path, monkeypatch):
     flags = "--engine=pytest --ranks=2 --model=shallow --rows=3 --rounds=2 --peers=nccl"
     status, output = bench(capsys, "engine", *flags.split(), "--json", tmp_path / "report.json")
     assert status == 0 and "shallow, 4 layers" in output
-    ours_first = ["symfuse"] * 2 + ["nccl"] * 2 + ["symfuse", "nccl"]
-    nccl_first = ["nccl"] * 2 + ["symfuse"] * 2 + ["nccl", "symfuse"]
+    ours_first, nccl_first = ["symfuse", "nccl"] * 2, ["nccl", "symfuse"] * 2
     assert (tmp_path / "turns").read_text().split() == ours_first + nccl_first + ours_first
     report = EngineReport.load(tmp_path / "report.json")
     assert report.complete and [step.label for step in report.steps] == ["decode 3", "prefill 4096"]
@@ -80,13 +86,24 @@ def test_an_moe_model_runs_with_tensor_or_expert_parallelism(tmp_path):
     assert triton in launch("moe", "nccl") - launch("moe", "own") - launch("deep", "nccl")
 
 
-def test_a_decode_step_is_the_difference_of_two_requests():
-    def complete(kind, engine, batch, prompt, tokens):
-        return 100 + 3 * tokens
+def test_a_decode_step_is_timed_while_the_whole_batch_runs():
+    def batch(tokens):
+        """Two sequences join 24 steps late. A step takes 3 ms, or 50 while the batch fills."""
+        ends = [*accumulate([50] * 28 + [3] * (tokens - 4) + [1] * 24, initial=0)]
+        counts = [*range(1, tokens, 8), tokens]
+        return [[Arrival(ends[late + n], n) for n in counts] for late in (0, 0, 0, 24, 24)]
 
-    with mock.patch.object(run, "_complete", complete):
-        step = run.Step(model="", layers=1, phase="decode", tokens=32)
-        assert run._time(None, step, run.EngineOptions(ranks=2)) == 3
+    assert pace(batch(109)) == 3
+    with pytest.raises(EngineError, match=r"batch of 5 ran together for too few steps.*raise -n"):
+        pace(batch(30))
+
+
+def test_an_error_in_an_engines_stream_is_reported(tmp_path):
+    command = [sys.executable, "-c", SERVER, "failing", tmp_path / "turns"]
+    with Engine(command, {}, tmp_path / "log", ranks=1, timeout=60) as engine:
+        engine.wait_until_ready()
+        with pytest.raises(EngineError, match=r"failed in POST /v1/completions: .*the engine died"):
+            next(lineup.ENGINES["vllm"].ask(engine, [[1]], 9))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from symfuse.bench.engine.models import Model
@@ -11,6 +11,12 @@ from symfuse.runtime.sizes import ceil_div
 
 OURS, NCCL, OWN, LIMIT = CONTENDERS = "symfuse", "nccl", "own", "limit"
 """`OWN` is the engine at its defaults, and `LIMIT` the engine with its collectives removed."""
+
+STREAM_INTERVAL = 8
+"""Tokens from one event of a sequence to the next. More events would keep the server busy."""
+
+Events = Iterator[tuple[int, int]]
+"""Each has a sequence's index, and how many tokens that has so far."""
 
 
 class Load(NamedTuple):
@@ -29,6 +35,7 @@ class Launch(NamedTuple):
     variables: dict[str, str]
 
 
+_SAMPLING = {"temperature": 0, "ignore_eos": True, "stream_interval": STREAM_INTERVAL}
 VLLM_SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 VLLM_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 VLLM_ON_NCCL = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
@@ -70,9 +77,12 @@ def _vllm(contender: str, load: Load) -> Launch:
     return Launch([*VLLM_SERVE, str(load.model.folder), *flags], variables)
 
 
-def _ask_vllm(engine: Engine, prompts: list[list[int]], tokens: int) -> int:
-    request = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    return engine.post("/v1/completions", model="model", **request)["usage"]["completion_tokens"]
+def _ask_vllm(engine: Engine, prompts: list[list[int]], tokens: int) -> Events:
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    request = {"prompt": prompts, "max_tokens": tokens, "stream_options": usage, **_SAMPLING}
+    for event in engine.events("/v1/completions", model="model", **request):
+        for choice in event["choices"]:
+            yield choice["index"], event["usage"]["completion_tokens"]
 
 
 def _sglang(contender: str, load: Load) -> Launch:
@@ -100,16 +110,16 @@ def _sglang(contender: str, load: Load) -> Launch:
     return Launch([sys.executable, *program, "serve", *flags], variables)
 
 
-def _ask_sglang(engine: Engine, prompts: list[list[int]], tokens: int) -> int:
-    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    answers = engine.post("/generate", input_ids=prompts, sampling_params=sampling)
-    return sum(answer["meta_info"]["completion_tokens"] for answer in answers)
+def _ask_sglang(engine: Engine, prompts: list[list[int]], tokens: int) -> Events:
+    sampling = {"max_new_tokens": tokens, **_SAMPLING}
+    for event in engine.events("/generate", input_ids=prompts, sampling_params=sampling):
+        yield event["index"], event["meta_info"]["completion_tokens"]
 
 
 class Kind(NamedTuple):
     launch: Callable[[str, Load], Launch]
-    ask: Callable[[Engine, list[list[int]], int], int]
-    """For that many greedy tokens after each prompt. It returns how many were made in all."""
+    ask: Callable[[Engine, list[list[int]], int], Events]
+    """For that many greedy tokens after each prompt."""
 
 
 ENGINES = {"vllm": Kind(_vllm, _ask_vllm), "sglang": Kind(_sglang, _ask_sglang)}

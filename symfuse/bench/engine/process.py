@@ -90,6 +90,15 @@ class Engine:
         with self.request("POST", path, body) as response:
             return json.loads(response.read() or "null")
 
+    def events(self, path: str, **body: object) -> Iterator[Any]:
+        """The answer's server-sent events, as they arrive."""
+        with self.request("POST", path, body | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                        raise HTTPException(event["error"])
+                    yield event
+
     @contextmanager
     def request(self, method: str, path: str, body: object = None) -> Iterator[HTTPResponse]:
         connection = HTTPConnection(self._host, self._port, timeout=self._timeout)

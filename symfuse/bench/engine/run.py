@@ -3,26 +3,22 @@
 import importlib.metadata
 import re
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from symfuse.bench.engine.lineup import CONTENDERS, ENGINES, OURS, Kind, Load
+from symfuse.bench.engine.lineup import CONTENDERS, ENGINES, OURS, Load
 from symfuse.bench.engine.models import Model
 from symfuse.bench.engine.process import Engine, EngineError
 from symfuse.bench.engine.report import EngineReport, Step
+from symfuse.bench.engine.steps import decode_length, time_step
 from symfuse.bench.progress import Progress
 from symfuse.runtime.sizes import ceil_div, round_up
 from symfuse.runtime.version import __version__
 
-_PROMPT = 8
-_LEAD = 8
-"""Tokens that both of a decode step's two requests make. By then the whole batch is running."""
 _LARGEST_PAGE = 128
 
 
@@ -44,7 +40,7 @@ class EngineOptions:
 
 
 def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport:
-    gpus = torch.cuda.device_count()
+    kind, gpus = ENGINES[options.engine], torch.cuda.device_count()
     versions = {name: importlib.metadata.version(name) for name in (options.engine, "torch")}
     report = EngineReport(
         engine=options.engine,
@@ -67,7 +63,9 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
                 # Each has another place in each round, so that drift falls on all alike.
                 order = [*engines][number % len(engines) :] + [*engines][: number % len(engines)]
                 for step in steps:
-                    times = {name: _time(engines[name], step, options) for name in order}
+                    times = {
+                        name: time_step(kind, engines[name], step, options.calls) for name in order
+                    }
                     for name in engines if number else ():
                         step.times_ms.setdefault(name, []).append(times[name])
                 progress.end()
@@ -79,7 +77,7 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
 
 @contextmanager
 def _contenders(options: EngineOptions, model: Model, logs: Path) -> Iterator[dict[str, Engine]]:
-    decoded = _PROMPT + _LEAD + options.calls
+    decoded = decode_length(options.calls)
     length = max(decoded, options.prefill + 1) + 1
     cached = max(max(options.rows) * round_up(decoded + 1, _LARGEST_PAGE), length)
     load = Load(model, options.ranks, options.rows, length, cached + 2 * _LARGEST_PAGE)
@@ -100,25 +98,6 @@ def _contenders(options: EngineOptions, model: Model, logs: Path) -> Iterator[di
         if moe := re.search("symfuse .* MoE layers.*", engines[OURS].log):
             _say(f"{model.name}: {moe[0]}")
         yield engines
-
-
-def _time(engine: Engine, step: Step, options: EngineOptions) -> float:
-    """In milliseconds. For a decode step it is a difference, which leaves the rest out."""
-    complete = partial(_complete, ENGINES[options.engine], engine)
-    if step.phase == "prefill":
-        return complete(1, step.tokens, 1)
-    short, long = (complete(step.tokens, _PROMPT, _LEAD + more) for more in (0, options.calls))
-    return (long - short) / options.calls
-
-
-def _complete(kind: Kind, engine: Engine, batch: int, prompt: int, tokens: int) -> float:
-    prompts = [[(7 * row + 13 * i) % 251 for i in range(prompt)] for row in range(batch)]
-    start = time.perf_counter()
-    made = kind.ask(engine, prompts, tokens)
-    seconds = time.perf_counter() - start
-    if made != batch * tokens:
-        raise EngineError(f"an engine made {made} tokens, where {batch * tokens} were asked for")
-    return 1e3 * seconds
 
 
 def _say(text: str) -> None:
