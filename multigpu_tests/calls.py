@@ -13,7 +13,7 @@ from tests.tensors import assert_same_bits, random
 
 HIDDEN = 576  # most tests share it, and so share their compiled kernels
 ALL = ("packets", "direct", "streamed")
-ALL_REDUCES = (*ALL, "relayed")
+ALL_REDUCES = (*ALL, "relayed", "one_shot")
 ALGORITHMS = {
     "all_reduce": ALL_REDUCES,
     "reduce_scatter": ALL,

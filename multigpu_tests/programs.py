@@ -85,7 +85,7 @@ class Program:
         x, op = self.operand(), self.dice.choice(self.palette.ops)
         total = [reference.reduce(x.values, op)] * self.world
         out = x if self.dice.random() < 0.3 else self.result(total)
-        algorithm = self.algorithm(x.direct or out.direct, "packets", "relayed")
+        algorithm = self.algorithm(x.direct or out.direct, "packets", "relayed", "one_shot")
         self.add("all_reduce", x, {out: total}, op=op, out=out, algorithm=algorithm)
 
     def reduce_scatter(self):
@@ -161,7 +161,9 @@ class Program:
             residual_out=new_residual,
             out=out,
             quant=as_quant(fmt, self.ctx.device),
-            algorithm=self.algorithm(x.direct, *["packets", "relayed"] * (not scatters)),
+            algorithm=self.algorithm(
+                x.direct, *["packets", "relayed", "one_shot"] * (not scatters)
+            ),
             **{"gather": gather} if scatters else {},
         )
 

@@ -102,7 +102,7 @@ def test_an_all_to_all_in_place_is_not_pushed(new_context):
     assert paths(ctx, "all_to_all") == {"streamed": 1}
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_the_choice_of_algorithm_ignores_the_pool(new_context):
     ctx = new_context(heap_size="32MiB", programs=2)
     for count in (1, 30, 400):

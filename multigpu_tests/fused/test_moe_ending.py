@@ -58,6 +58,7 @@ def assert_same_results(actual, expected):
         on(2, 3, "streamed", {"hidden": 8200, "top_k": 1}, {"weight_offset": 1.0}),
         on(3, 2, "relayed", {"dtype": torch.float16}, {"quant": "mxfp8", "keep_normed": True}),
         on(3, 1, "packets", {}, {}),
+        on(2, 3, "one_shot", {}, {}),
         on(2, 2, "relayed", {"hidden": 1100}, {"quant": "fp8_per_token"}),
         on(4, 1, "relayed", {"dtype": torch.float32, "hidden": 601}, {}),
     ],

@@ -97,7 +97,7 @@ def test_every_format_without_the_gather(ctx, fmt):
 
 @pytest.mark.parametrize("fmt", spread(FORMATS, over=(4, 2, 3)), ids=str)
 def test_all_reduce_rmsnorm_in_every_format(ctx, new_context, fmt):
-    for rows, algorithm in ((2, "packets"), (2, "relayed"), (3, "streamed")):
+    for rows, algorithm in ((2, "packets"), (2, "relayed"), (3, "streamed"), (3, "one_shot")):
         check_norm(ctx, "all_reduce", per_rank(ctx, (rows, HIDDEN)), fmt=fmt, algorithm=algorithm)
     xs = per_rank(ctx, (3, HIDDEN))
     with one_two_shot_kernel():
@@ -310,6 +310,7 @@ def test_a_nan_spoils_its_own_row_only(ctx):
         on(2, "all_reduce", "packets", (2, 1100), PER_TOKEN),
         on(2, "all_reduce", "streamed", (9, 2100), None),  # One kernel.
         on(2, "all_reduce", "relayed", (3, 40), None),
+        on(3, "all_reduce", "one_shot", (3, 40), None),
         on(2, "gather", "direct", (3, 40), PER_TOKEN),
         on(3, "gather", "packets", (2, 40), None),
     ],

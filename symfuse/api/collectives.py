@@ -46,8 +46,8 @@ def all_reduce(
         quant: The format in which the values travel: `"fp8_per_token"`, `"fp8_per_group"`,
             `"int8_per_token"` or `"mxfp8"`. It needs bf16, fp16 or fp32, and `"sum"` or `"avg"`.
         out: A tensor for the result. `out=x` works in place.
-        algorithm: `"packets"`, `"relayed"`, `"direct"` or `"streamed"`, which is the only one
-            with `quant`. By default symfuse chooses.
+        algorithm: `"packets"`, `"relayed"`, `"one_shot"`, `"direct"` or `"streamed"`, which is the
+            only one with `quant`. By default symfuse chooses.
 
     Returns:
         The result, in the shape and dtype of `x`.

@@ -110,7 +110,8 @@ def all_reduce_rmsnorm(
         residual_out: A tensor for the new residual. `residual_out=residual` works in place.
         weight_offset: It is added to the weight. Gemma's norm has 1.
         keep_normed: Also return the rows before quantisation.
-        algorithm: `"packets"`, `"relayed"`, `"direct"` or `"streamed"`. By default symfuse chooses.
+        algorithm: `"packets"`, `"relayed"`, `"one_shot"`, `"direct"` or `"streamed"`. By default
+            symfuse chooses.
 
     Returns:
         The result, with all rows on every rank, in the shape of `x`.
@@ -174,7 +175,8 @@ def moe_all_reduce_rmsnorm(
         shared_output: `[tokens, hidden]`, this rank's term of the shared expert's result. If that
             expert is replicated, give it on one rank only.
         routed_scale: A factor on the weighted sum.
-        algorithm: `"packets"`, `"relayed"` or `"streamed"`. By default symfuse chooses.
+        algorithm: `"packets"`, `"relayed"`, `"one_shot"` or `"streamed"`. By default symfuse
+            chooses.
 
     Returns:
         The result, with `[tokens, hidden]` on every rank.

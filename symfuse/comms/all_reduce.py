@@ -1,6 +1,7 @@
 """All-reduce. With `n` bytes in `x`, a rank sends:
 
-- one-shot ("packets"): all of `x` to every peer, `2 n (W - 1)` with the tags, in one trip;
+- one-shot ("one_shot"): all of `x` to every peer, `n (W - 1)`, with one barrier;
+- one-shot by packets ("packets"): twice that with the tags, in one trip and with no fence;
 - two-shot ("direct", "streamed"): `2 n (W - 1) / W`. Each rank reduces a shard and hands it out;
 - two-shot by packets ("relayed"): twice that with the tags, in two trips and with no fence.
 """
@@ -12,8 +13,9 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, Routed, launch_best
-from symfuse.comms.cost import Cost, packets_cost, two_shot_cost
+from symfuse.comms.cost import Cost, one_shot_cost, packets_cost, two_shot_cost
 from symfuse.comms.offers import make_offer
+from symfuse.comms.reduce_scatter import Scatter, reduce_in_chunks
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
 from symfuse.comms.rounds import Round, chunk_of, launch_rounds, load_for_teams, store_from_teams
 from symfuse.comms.routes import (
@@ -27,7 +29,7 @@ from symfuse.comms.routes import (
     stride,
     targets_for,
 )
-from symfuse.comms.schedule import Offer, Parts, Schedule, copy_tiling, stream_schedule
+from symfuse.comms.schedule import NO_OFFER, Offer, Parts, Schedule, copy_tiling, stream_schedule
 from symfuse.comms.shards import shard_sizes
 from symfuse.runtime.calls import Buffer, Buffers, Out, Output, Planner, Request
 from symfuse.runtime.device.barrier import barrier
@@ -105,7 +107,7 @@ class Reduction(NamedTuple):
         return self.shard_bytes(world_size) * (world_size - 1)
 
 
-class OneShot(Algorithm[Reduction]):
+class PacketOneShot(Algorithm[Reduction]):
     name = "packets"
 
     def cost(self, plan: Planner, job: Reduction) -> Cost:
@@ -129,6 +131,21 @@ class Relayed(Algorithm[Reduction]):
         launch_rounds(
             plan, _relayed_kernel, args, longest, job.width, shots=2, result=job.out, OP=job.op
         )
+
+
+class OneShot(Algorithm[Reduction]):
+    """A reduce-scatter in which every shard is all of `x`. No peer reads that in place, so `out`
+    may be `x`.
+    """
+
+    name = "one_shot"
+
+    def cost(self, plan: Planner, job: Reduction) -> Cost:
+        return one_shot_cost(plan.comm, job.x.nbytes)
+
+    def launch(self, plan: Planner, job: Reduction) -> None:
+        whole = Parts.overlaid([job.x.numel()] * plan.comm.world_size)
+        reduce_in_chunks(plan, Scatter(job.x, job.out, whole, job.op), NO_OFFER)
 
 
 class TwoShot(Routed[Reduction]):
@@ -156,7 +173,7 @@ class TwoShot(Routed[Reduction]):
 
 class AllReduce(Request):
     name = "all_reduce"
-    algorithms = (OneShot(), Relayed(), TwoShot("direct"), TwoShot("streamed"))
+    algorithms = (PacketOneShot(), Relayed(), TwoShot("direct"), TwoShot("streamed"), OneShot())
 
     x: Buffer
     op: str = "sum"

@@ -75,6 +75,11 @@ def gather_cost(route: Route, gathered_bytes: float) -> Cost:
     return Cost(2, 2, gathered_bytes) if route.push else _staged_cost(gathered_bytes)
 
 
+def one_shot_cost(comm: Communicator, nbytes: int) -> Cost:
+    """One barrier, but every rank reads every rank's whole term."""
+    return Cost(1, 1, nbytes * (comm.world_size - 1), 1, nbytes * comm.world_size)
+
+
 def two_shot_cost(route: Route, scattered_bytes: float, gathered_bytes: float) -> Cost:
     """Two barriers. Pulling adds a round trip; a staging buffer adds a copy."""
     staged = scattered_bytes * (not route.pull) + gathered_bytes * (not route.push)

@@ -87,16 +87,20 @@ class ChunkScatter(Routed[Scatter]):
         return scatter_cost(self.route(plan, job), job.longest_bytes * (plan.comm.world_size - 1))
 
     def launch(self, plan: Planner, job: Scatter) -> None:
-        shards = job.shards.divided(job.width)
-        schedule = stream_schedule(plan.comm, max(shards.counts), job.width * job.x.itemsize)
-        plan.launch(
-            _reduce_scatter_kernel,
-            schedule.programs(plan.comm.programs),
-            *(job.x, job.out, shards, schedule, self.offer(plan, job)),
-            results=[job.out],
-            OP=job.op,
-            TILING=copy_tiling(job.width, job.x.itemsize),
-        )
+        reduce_in_chunks(plan, job, self.offer(plan, job))
+
+
+def reduce_in_chunks(plan: Planner, job: Scatter, offer: Offer) -> None:
+    shards = job.shards.divided(job.width)
+    schedule = stream_schedule(plan.comm, max(shards.counts), job.width * job.x.itemsize)
+    plan.launch(
+        _reduce_scatter_kernel,
+        schedule.programs(plan.comm.programs),
+        *(job.x, job.out, shards, schedule, offer),
+        results=[job.out],
+        OP=job.op,
+        TILING=copy_tiling(job.width, job.x.itemsize),
+    )
 
 
 class ReduceScatter(AlongDim):

@@ -76,6 +76,9 @@ class Offer(NamedTuple):
     push_bytes: int
 
 
+NO_OFFER = Offer(Route(), 0, 0)
+
+
 def vector_width(itemsize: int, *parts: Parts) -> int:
     return math.gcd(16 // itemsize, *(n for part in parts for field in part for n in field))
 

@@ -53,6 +53,8 @@ VARIANTS = (
     Variant("broadcast", "pool", 1, _WHOLE),
     Variant("all_reduce_rmsnorm", "pool", 1, _WHOLE),
     Variant("reduce_scatter_rmsnorm", "pool", 1, _SHARDS),
+    Variant("all_reduce", "one_shot", 2, _WHOLE[:-1]),
+    Variant("all_reduce_rmsnorm", "one_shot", 1, _WHOLE[:-1]),
 )
 
 

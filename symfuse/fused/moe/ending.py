@@ -98,7 +98,7 @@ class _Fused(_InTurn):
         )
 
 
-_PACKETS, _RELAYED, _, _STREAMED = AllReduceRmsNorm.algorithms
+_PACKETS, _RELAYED, _, _STREAMED, _ONE_SHOT = AllReduceRmsNorm.algorithms
 
 
 class WeightedSum(Request):
@@ -155,7 +155,7 @@ class WeightedSum(Request):
 
 class MoeAllReduceRmsNorm(NormRequest, WeightedSum):
     name = "moe_all_reduce_rmsnorm"
-    algorithms = _Fused(_PACKETS), _Fused(_RELAYED), _InTurn(_STREAMED)
+    algorithms = _Fused(_PACKETS), _Fused(_RELAYED), _InTurn(_STREAMED), _InTurn(_ONE_SHOT)
 
     weight: Buffer
     algorithm: str | None = None

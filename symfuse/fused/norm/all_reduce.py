@@ -1,7 +1,7 @@
 """All-reduce, residual, RMSNorm and quantisation in one kernel, with all rows on every rank.
 
 A few rows travel as packets, each split among several programs: in one trip, or relayed in two for
-fewer bytes. More rows take `two_shot.py`.
+fewer bytes. More rows take `two_shot.py`, unless a barrier costs more than one shot's extra bytes.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, Routed, launch_best
-from symfuse.comms.all_reduce import OneShot, Reduction, Relayed
-from symfuse.comms.cost import ON_REQUEST, Cost, packets_cost, two_shot_cost
+from symfuse.comms.all_reduce import PacketOneShot, Reduction, Relayed
+from symfuse.comms.cost import ON_REQUEST, Cost, one_shot_cost, packets_cost, two_shot_cost
+from symfuse.comms.schedule import NO_OFFER, Parts
+from symfuse.fused.norm.reduce_scatter import ScatterAndNorm, norm_in_chunks
 from symfuse.fused.norm.request import NormRequest
 from symfuse.fused.norm.rmsnorm import Norm, NormJob
 from symfuse.fused.norm.split_rows import (
@@ -82,7 +84,7 @@ class SumAndNorm(NamedTuple):
 class Packets(Algorithm[SumAndNorm]):
     """Forced on rows that its kernel cannot hold, it is the plain all-reduce and then a norm."""
 
-    def __init__(self, all_reduce: OneShot | Relayed) -> None:
+    def __init__(self, all_reduce: PacketOneShot | Relayed) -> None:
         self.name, self._all_reduce = all_reduce.name, all_reduce
         self.relays = isinstance(all_reduce, Relayed)
 
@@ -114,6 +116,21 @@ class Packets(Algorithm[SumAndNorm]):
         )
 
 
+class _OneShot(Algorithm[SumAndNorm]):
+    """As the plain one-shot: the reduce-scatter's kernel, with all rows in every shard."""
+
+    name = "one_shot"
+
+    def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
+        if job.norm.planes.rows.padded_bytes > plan.comm.slot_bytes:
+            return ON_REQUEST  # Two shots may fit a workspace that whole rows do not.
+        return one_shot_cost(plan.comm, job.sum.x.nbytes)
+
+    def launch(self, plan: Planner, job: SumAndNorm) -> None:
+        whole = Parts.overlaid([job.rows] * plan.comm.world_size)
+        norm_in_chunks(plan, ScatterAndNorm(job.sum.x, job.norm, whole, gather=False), NO_OFFER)
+
+
 class _TwoShot(Routed[SumAndNorm]):
     needs = "x"
 
@@ -131,10 +148,11 @@ class _TwoShot(Routed[SumAndNorm]):
 class AllReduceRmsNorm(NormRequest):
     name = "all_reduce_rmsnorm"
     algorithms = (
-        Packets(OneShot()),
+        Packets(PacketOneShot()),
         Packets(Relayed()),
         _TwoShot("direct"),
         _TwoShot("streamed"),
+        _OneShot(),
     )
 
     x: Buffer

@@ -119,7 +119,7 @@ def _packets_kernel(
     finish(link)
 
 
-class _Job(NamedTuple):
+class ScatterAndNorm(NamedTuple):
     x: Buffer
     norm: NormJob
     shards: Parts
@@ -144,23 +144,23 @@ class _Job(NamedTuple):
         return len(self.shards.counts) * sum(self.row_bytes)
 
 
-class _Packets(Algorithm[_Job]):
+class _Packets(Algorithm[ScatterAndNorm]):
     name = "packets"
 
-    def _split(self, plan: Planner, job: _Job) -> Any:
+    def _split(self, plan: Planner, job: ScatterAndNorm) -> Any:
         return split_rows(plan.comm, job.shards.counts[0], job.x)
 
-    def unmet(self, plan: Planner, job: _Job) -> str | None:
+    def unmet(self, plan: Planner, job: ScatterAndNorm) -> str | None:
         if job.gather and job.norm.planes.keep_unquantised and job.norm.planes.format:
             return "it does not gather the unquantised rows too"
         return None if self._split(plan, job) else "x has too many rows for it, or too long ones"
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: ScatterAndNorm) -> Cost:
         shots, parts = 1 + job.gather, self._split(plan, job).parts
         cost = packets_cost(plan.comm, 0, sum(job.sent_bytes) / shots, shots)
         return cost._replace(serial_bytes=_PACKET_TOLL * job.owner_bytes / parts)
 
-    def launch(self, plan: Planner, job: _Job) -> None:
+    def launch(self, plan: Planner, job: ScatterAndNorm) -> None:
         rows = self._split(plan, job)
         plan.launch(
             _packets_kernel,
@@ -172,13 +172,13 @@ class _Packets(Algorithm[_Job]):
         )
 
 
-class _Chunks(Routed[_Job]):
+class _Chunks(Routed[ScatterAndNorm]):
     needs = "x or a gathered out"
 
-    def shared(self, job: _Job) -> tuple[Buffers, Buffers]:
+    def shared(self, job: ScatterAndNorm) -> tuple[Buffers, Buffers]:
         return [job.x], job.norm.outputs[:-1] if job.gather else []
 
-    def cost(self, plan: Planner, job: _Job) -> Cost:
+    def cost(self, plan: Planner, job: ScatterAndNorm) -> Cost:
         route, (scattered, gathered) = self.route(plan, job), job.sent_bytes
         cost = (
             two_shot_cost(route, scattered, gathered)
@@ -187,24 +187,28 @@ class _Chunks(Routed[_Job]):
         )
         return cost._replace(serial_bytes=job.owner_bytes)
 
-    def launch(self, plan: Planner, job: _Job) -> None:
-        offer = self.offer(plan, job)
-        route = offer.agreed
-        longest, (inward, outward) = job.shards.counts[0], job.row_bytes
-        staged = max(0 if route.pull else inward, 0 if route.push else outward)
-        rows, threads = _tile(plan.comm, job.norm, longest, bool(staged))
-        grid = divide_rows(plan, longest, rows, staged)
-        if plan.in_pool(job.x):  # With the chunks settled, a rank may choose its own tile.
-            rows, threads = _tile(plan.comm, job.norm, longest, staged=False)
-        plan.launch(
-            _reduce_scatter_rmsnorm_kernel,
-            grid.programs,
-            *(job.x, *job.norm.arguments(plan, rows), job.shards, grid.schedule, offer),
-            results=job.norm.results,
-            channels=grid.channels,
-            threads=threads,
-            GATHER=job.gather,
-        )
+    def launch(self, plan: Planner, job: ScatterAndNorm) -> None:
+        norm_in_chunks(plan, job, self.offer(plan, job))
+
+
+def norm_in_chunks(plan: Planner, job: ScatterAndNorm, offer: Offer) -> None:
+    route = offer.agreed
+    longest, (inward, outward) = job.shards.counts[0], job.row_bytes
+    staged = max(0 if route.pull else inward, 0 if route.push else outward)
+    rows, threads = _tile(plan.comm, job.norm, longest, bool(staged))
+    grid = divide_rows(plan, longest, rows, staged)
+    # With the chunks settled, a rank may choose its own tile.
+    if offer.pull_bytes and plan.in_pool(job.x):
+        rows, threads = _tile(plan.comm, job.norm, longest, staged=False)
+    plan.launch(
+        _reduce_scatter_rmsnorm_kernel,
+        grid.programs,
+        *(job.x, *job.norm.arguments(plan, rows), job.shards, grid.schedule, offer),
+        results=job.norm.results,
+        channels=grid.channels,
+        threads=threads,
+        GATHER=job.gather,
+    )
 
 
 def _tile(comm: Communicator, job: NormJob, longest: int, staged: bool) -> tuple[Rows, int]:
@@ -248,5 +252,5 @@ class ReduceScatterRmsNorm(NormRequest):
 
     def plan(self, plan: Planner, outputs: Buffers) -> None:
         x, norm = plan.dense(self.x), self.job(plan, self.weight, outputs)
-        job = _Job(x, norm, Parts.adjacent(self.shard_sizes), bool(self.gather))
+        job = ScatterAndNorm(x, norm, Parts.adjacent(self.shard_sizes), bool(self.gather))
         launch_best(plan, self.algorithms, job, self.algorithm, x.nbytes)

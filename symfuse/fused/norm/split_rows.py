@@ -41,6 +41,8 @@ from symfuse.runtime.device.words import from_words, to_words
 from symfuse.runtime.sizes import ceil_div, next_power_of_2
 
 _LEAST_BLOCK = 1024
+# On a shared GPU each waiting program keeps an SM from a peer's GEMM, so more rows are split less.
+_FEW_ROWS, _SHARED_BLOCK = 16, 4096
 _MOST_PACKET_BYTES = 64 << 10  # Over all ranks, which one program's registers must hold.
 
 
@@ -54,6 +56,8 @@ def split_rows(comm: Communicator, count: int, x: Buffer, relayed: bool = False)
     if not parts:
         return None
     share = hidden if comm.arch.backend == "cpu" else ceil_div(hidden, parts)
+    if comm.ranks_per_gpu > 1 and count > _FEW_ROWS:
+        share = max(share, min(hidden, _SHARED_BLOCK))
     block = max(next_power_of_2(share), _LEAST_BLOCK)
     copies = 1 if relayed else comm.world_size
     if block * x.itemsize > min(layout.PACKET_BYTES, _MOST_PACKET_BYTES // copies):
