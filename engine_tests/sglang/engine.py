@@ -60,24 +60,27 @@ class Engine:
 
     def generate(self, prompt, tokens):
         """Greedy. Each token comes with the log-probabilities of the five likeliest."""
-        response = self._generate(prompt, tokens)
+        response = self.post("/generate", **self._request(prompt, tokens))
         assert response.ok, response.text
         steps = response.json()["meta_info"]["output_top_logprobs"]
         tops = [{token: value for value, token, _ in step} for step in steps]
         return [*zip(response.json()["output_ids"], tops, strict=True)]
 
     def stream(self, prompt, tokens, **options):
-        """Each event, until the server has finished or gone."""
+        return self.events("/generate", **self._request(prompt, tokens), **options)
+
+    def events(self, route, **body):
+        """Each one, until the server has finished or gone."""
         with suppress(requests.exceptions.ChunkedEncodingError, requests.ConnectionError):
-            response = self._generate(prompt, tokens, stream=True, **options)
+            response = self.post(route, **body, stream=True)
             for line in response.iter_lines(chunk_size=None):
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
-    def _generate(self, prompt, tokens, **options):
+    def _request(self, prompt, tokens):
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-        options |= {"return_logprob": True, "top_logprobs_num": 5}
-        return self.post("/generate", input_ids=prompt, sampling_params=sampling, **options)
+        tops = {"return_logprob": True, "top_logprobs_num": 5}
+        return {"input_ids": prompt, "sampling_params": sampling, **tops}
 
 
 @contextmanager

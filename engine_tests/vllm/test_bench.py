@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 from engine_tests.machine import GPUS, machine_variables
+from symfuse.bench.engine.lineup import ENGINES
 
 
 @pytest.mark.gpu  # In the interpreter it takes a quarter of an hour.
@@ -40,3 +42,9 @@ def test_every_contender_is_timed(model_folder, tmp_path, model, suffix, served)
             ["symfuse", "nccl", "own", "limit"], 2
         )
     assert "prefill 16" in done.stdout and plot.stat().st_size
+
+
+def test_the_engine_streams_as_the_benchmark_expects(start):
+    (server := start(symfuse=False)).wait_until_ready()
+    events = ENGINES["vllm"].ask(server, [[1, 2], [3]], 20)
+    assert sorted(events) == [*product((0, 1), (1, 9, 17, 20))]
