@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
+from triton.runtime.errors import InterpreterError
 
 import symfuse
 from multigpu_tests.calls import Call, run_and_check
@@ -50,6 +51,14 @@ def signal_words(ctx):
 
 def channel_states(ctx):
     return signal_words(ctx)[layout.STATE : layout.PACKETS : layout.CHANNEL_WORDS]
+
+
+@pytest.mark.ranks(2)
+def test_an_ordinary_tensor_has_no_counterpart_on_a_peer(new_context):
+    x = torch.zeros(BLOCK)
+    refusal = pytest.raises(InterpreterError, match="on_peer needs a pointer into the heap")
+    with refusal, new_context(device="cpu") as ctx:
+        ctx.launch(read_neighbour, 1, x, x, BLOCK=BLOCK, ENTRY_BARRIER=False)
 
 
 @pytest.mark.ranks(2)

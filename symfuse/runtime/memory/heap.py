@@ -66,6 +66,9 @@ class Zones:
 NO_HEAP = Zones(range(0), range(0))
 
 
+heaps_by_start: "weakref.WeakValueDictionary[int, Heap]" = weakref.WeakValueDictionary()
+
+
 class Heap:
     """`allocate` gives the same offsets on every rank, whatever a rank's pool has taken."""
 
@@ -73,6 +76,7 @@ class Heap:
         self._region = region
         self._size, workspace = HeapSize.of(size)
         self.addresses = range(region.address, region.address + self._size)
+        heaps_by_start[region.address] = self
         self.zones = Zones(self.addresses, range(0))
         self._blocks: dict[int, torch.UntypedStorage] = {}  # by offset
         self._gaps = [(workspace, math.inf)]
