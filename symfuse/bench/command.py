@@ -6,6 +6,8 @@ import json
 import sys
 from typing import Any
 
+import torch
+
 from symfuse.bench import changes, nccl_tests, plot, stored, table
 from symfuse.bench.arguments import NAMES, PRESETS, refuse
 from symfuse.bench.engine import display
@@ -104,7 +106,8 @@ def _training(args: argparse.Namespace) -> dict[str, Any]:
         refuse(f"{steps[0]} has its own sizes and settings: time {others[0]} in another run")
     if args.replays or args.algorithm:
         refuse(f"{steps[0]} runs eagerly, as a user calls it: leave out -G and --algorithm")
-    return {"hidden": 2048, "replays": 0}
+    on_gpu = args.device != "cpu" and torch.cuda.device_count()
+    return {"hidden": 2048 if on_gpu else 128, "replays": 0}
 
 
 def _options(args: argparse.Namespace, **defaults: Any) -> Options:
