@@ -146,6 +146,7 @@ def test_a_damaged_report_is_named(capsys, tmp_path):
         ("engine", "--ranks 2 or more"),
         ("engine all-reduce --ranks 2", "engine runs alone"),
         ("engine --ranks 2 --hidden 64", "takes only"),
+        ("engine --ranks 2 -n 8", "give -n 16 or more"),
         ("engine --ranks 2 --peers gloo", "peers are nccl, own, limit, not gloo"),
         ("engine --ranks 2 --model nowhere", "folder with a language model's config.json"),
         ("engine --ranks 2 --model deep:ep", "is for a model with experts, and deep has none"),
@@ -154,7 +155,7 @@ def test_a_damaged_report_is_named(capsys, tmp_path):
         ("all-reduce --peers limit", "are for engine"),
         (f"--load {SAVED} {SAVED.with_name('test_bench_v1.json')}", "cannot be shown together"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_flags(capsys, arguments, message, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -13,6 +13,7 @@ from symfuse.bench.engine import display
 from symfuse.bench.engine.lineup import CONTENDERS
 from symfuse.bench.engine.models import find_model
 from symfuse.bench.engine.run import EngineOptions, run
+from symfuse.bench.engine.steps import FEWEST_STEPS
 from symfuse.bench.options import ENGINE
 from symfuse.launchers.discovery import launched
 
@@ -53,4 +54,6 @@ def _options(args: argparse.Namespace) -> EngineOptions:
         refuse("engine starts its own ranks: run it without a launcher, with --ranks 2 or more")
     if strangers := {*(args.peers or ())} - {*CONTENDERS[1:]}:
         refuse(f"an engine's peers are {', '.join(CONTENDERS[1:])}, not {min(strangers)}")
-    return EngineOptions(**given)
+    if (options := EngineOptions(**given)).calls < FEWEST_STEPS:
+        refuse(f"an engine is timed over many decode steps: give -n {FEWEST_STEPS} or more")
+    return options

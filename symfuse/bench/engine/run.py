@@ -40,7 +40,7 @@ class EngineOptions:
 
 
 def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport:
-    kind, gpus = ENGINES[options.engine], torch.cuda.device_count()
+    gpus = torch.cuda.device_count()
     versions = {name: importlib.metadata.version(name) for name in (options.engine, "torch")}
     report = EngineReport(
         engine=options.engine,
@@ -63,9 +63,7 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
                 # Each has another place in each round, so that drift falls on all alike.
                 order = [*engines][number % len(engines) :] + [*engines][: number % len(engines)]
                 for step in steps:
-                    times = {
-                        name: time_step(kind, engines[name], step, options.calls) for name in order
-                    }
+                    times = {name: _time(options, name, engines[name], step) for name in order}
                     for name in engines if number else ():
                         step.times_ms.setdefault(name, []).append(times[name])
                 progress.end()
@@ -73,6 +71,13 @@ def run(options: EngineOptions, models: list[Model], logs: Path) -> EngineReport
                     report.save(options.json)
     report.complete = True
     return report
+
+
+def _time(options: EngineOptions, contender: str, engine: Engine, step: Step) -> float:
+    try:
+        return time_step(ENGINES[options.engine], engine, step, options.calls)
+    except EngineError as error:
+        raise EngineError(f"{contender} on {step.model}: {error}") from None
 
 
 @contextmanager

@@ -11,6 +11,8 @@ from symfuse.bench.engine.report import Step
 
 _PROMPT = 8
 _LEAD = 1 + STREAM_INTERVAL  # The tokens up to a sequence's second event.
+FEWEST_STEPS = 2 * STREAM_INTERVAL
+"""Fewer do not hold two events of a sequence once the whole batch runs."""
 
 
 class Arrival(NamedTuple):
