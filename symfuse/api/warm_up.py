@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from symfuse.api.context import Context
 
 _STEPS_PER_DOUBLING = 16
+_PACKET_ROWS = 64  # The most. The algorithm that follows packets may serve a single count.
 
 
 def warm_up(step: Callable[[int], object], ctx: Context, *, max_rows: int) -> None:
@@ -16,8 +17,8 @@ def warm_up(step: Callable[[int], object], ctx: Context, *, max_rows: int) -> No
 
     Collective. The first call that needs a kernel compiles it, or loads it from Triton's cache. The
     number of rows picks the algorithm and the tile, so an operation has a few kernels. This calls
-    `step(rows)` from `max_rows` down, in steps of at most a sixteenth, which is every count up to
-    32. Then it synchronises.
+    `step(rows)` from `max_rows` down, in steps of at most a sixteenth, and for every count up to
+    65. Then it synchronises.
 
     Args:
         step: A function of the number of rows. It should make the calls that serving will, with the
@@ -41,5 +42,5 @@ def row_counts(most: int) -> Iterator[int]:
     rows = 1
     while rows < most:
         yield rows
-        rows += max(rows // _STEPS_PER_DOUBLING, 1)
+        rows += 1 if rows <= _PACKET_ROWS else rows // _STEPS_PER_DOUBLING
     yield most

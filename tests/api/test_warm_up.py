@@ -10,22 +10,31 @@ from symfuse.runtime.launch import kernels
 from symfuse.runtime.launch.parameters import flatten
 from tests.offline import offline_context
 
-HIDDEN, MOST = 7168, 300
+MOST = 300
 
 
-@pytest.mark.parametrize(("world_size", "on_heap"), [(2, True), (3, False), (8, True), (8, False)])
-def test_no_row_count_needs_another_kernel(world_size, on_heap):
+@pytest.mark.parametrize(
+    ("world_size", "on_heap", "hidden", "gpu"),
+    [
+        (2, True, 7168, {}),
+        (3, False, 7168, {}),
+        (8, True, 7168, {}),
+        (8, False, 7168, {}),
+        (4, True, 5376, {"programs": 33, "sharing": 4}),  # Only 33 rows take one shot.
+    ],
+)
+def test_no_row_count_needs_another_kernel(world_size, on_heap, hidden, gpu):
     variants, counts = set(), []
 
     def note(kernel, args, constants, arch, threads):
         variants.add((kernel, threads, flatten(args, [], []), *constants.items()))
 
     with (
-        offline_context("sm_90", world_size) as (ctx, _),
+        offline_context("sm_90", world_size, **gpu) as (ctx, _),
         mock.patch.object(kernels, "build", note),
     ):
-        x = (ctx.empty if on_heap else torch.empty)((MOST, HIDDEN), dtype=torch.bfloat16)
-        weight = torch.empty(HIDDEN, dtype=x.dtype)
+        x = (ctx.empty if on_heap else torch.empty)((MOST, hidden), dtype=torch.bfloat16)
+        weight = torch.empty(hidden, dtype=x.dtype)
 
         def step(rows):
             counts.append(rows)
