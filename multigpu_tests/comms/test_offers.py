@@ -105,7 +105,7 @@ def test_an_all_to_all_in_place_is_not_pushed(new_context):
 @pytest.mark.ranks(3)
 def test_the_choice_of_algorithm_ignores_the_pool(new_context):
     ctx = new_context(heap_size="32MiB", programs=2)
-    for count in (1, 30, 400):
+    for count in (1, 30, 1000):
         call = Call(ctx, "all_reduce", rows=count)
         call.x = pooled(ctx, call.x) if ctx.rank else call.x
         call.check(call())

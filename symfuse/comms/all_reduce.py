@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, Routed, launch_best
-from symfuse.comms.cost import Cost, one_shot_cost, packets_cost, two_shot_cost
+from symfuse.comms.cost import ON_REQUEST, Cost, one_shot_cost, packets_cost, two_shot_cost
 from symfuse.comms.offers import make_offer
 from symfuse.comms.reduce_scatter import Scatter, reduce_in_chunks
 from symfuse.comms.reduction import check_reduction, reduce_by_packets, reduce_into
@@ -122,6 +122,8 @@ class Relayed(Algorithm[Reduction]):
     name = "relayed"
 
     def cost(self, plan: Planner, job: Reduction) -> Cost:
+        if plan.comm.world_size <= 2:
+            return ON_REQUEST  # It would send as many bytes as one shot does.
         shard = job.shard_bytes(plan.comm.world_size)
         return packets_cost(plan.comm, shard, shard * (plan.comm.world_size - 1), shots=2)
 

@@ -18,6 +18,7 @@ _LINK_US = 1.0  # And a trip or a fence over a link this: an estimate.
 _MEMORY_GBPS = 1300.0  # Of a copy that is partly in the L2, counting each byte once.
 _PROGRAM_GBPS = 47.0
 _STAGING_GBPS = 3200.0  # The workspace is mostly in the L2.
+_ONE_SHOT_BYTES = 5 << 20  # On one GPU. Beyond that, two shots are faster even at two ranks.
 
 
 class Cost(NamedTuple):
@@ -77,6 +78,8 @@ def gather_cost(route: Route, gathered_bytes: float) -> Cost:
 
 def one_shot_cost(comm: Communicator, nbytes: int) -> Cost:
     """One barrier, but every rank reads every rank's whole term."""
+    if nbytes * max(comm.ranks_per_gpu, 1) > _ONE_SHOT_BYTES:
+        return ON_REQUEST
     return Cost(1, 1, nbytes * (comm.world_size - 1), 1, nbytes * comm.world_size)
 
 

@@ -170,18 +170,32 @@ def test_a_decode_batch_is_one_launch_on_separate_gpus(world_size, hidden):
             assert len(built) == 1, rows
 
 
+@pytest.mark.parametrize("algorithm", ["streamed", "one_shot"])
 @pytest.mark.parametrize(
     ("sharing", "rows", "grids"), [(2, 4096, [1, 16]), (2, 512, [16]), (1, 4096, [16])]
 )
-def test_on_a_shared_gpu_a_prefill_waits_for_its_peers_in_one_program(sharing, rows, grids):
+def test_on_a_shared_gpu_a_prefill_waits_in_one_program(sharing, rows, grids, algorithm):
     x = torch.empty(rows, 2048, dtype=torch.bfloat16)
     with (
         offline_context("sm_90", 2, sharing=sharing) as (ctx, _),
         mock.patch.object(kernels, "build"),
         mock.patch.object(kernels, "bind", wraps=kernels.bind) as bind,
     ):
-        symfuse.all_reduce_rmsnorm(x, x[0].clone(), ctx)
+        symfuse.all_reduce_rmsnorm(x, x[0].clone(), ctx, algorithm=algorithm)
     assert [call.args[1] for call in bind.call_args_list] == grids
+
+
+def test_a_tuned_one_shot_gives_way_where_a_whole_row_does_not_fit():
+    x = torch.empty(1, 20480)
+    with (
+        offline_context("sm_90", 2, slot_bytes=4096) as (ctx, built),
+        mock.patch.object(kernels, "build", lambda kernel, *_: kernel.__name__),
+    ):
+        ctx._executor.comm.choices["all_reduce_rmsnorm/ordinary"] = [(0, "one_shot")]
+        symfuse.all_reduce_rmsnorm(x, x[0].clone(), ctx)
+        assert [it.kernel for it in built] == ["_packet_norm_kernel"]
+        with pytest.raises(ValueError, match="raise heap_size"):
+            symfuse.all_reduce_rmsnorm(x, x[0].clone(), ctx, algorithm="one_shot")
 
 
 def test_a_block_barrier_precedes_every_release():

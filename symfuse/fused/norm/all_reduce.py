@@ -12,6 +12,7 @@ import triton.language as tl
 
 from symfuse.comms.algorithm import Algorithm, Routed, launch_best
 from symfuse.comms.all_reduce import PacketOneShot, Reduction, Relayed
+from symfuse.comms.barrier import wait_lightly
 from symfuse.comms.cost import ON_REQUEST, Cost, one_shot_cost, packets_cost, two_shot_cost
 from symfuse.comms.schedule import NO_OFFER, Parts
 from symfuse.fused.norm.reduce_scatter import ScatterAndNorm, norm_in_chunks
@@ -37,9 +38,11 @@ from symfuse.runtime.device.link import Frame, healthy
 from symfuse.runtime.device.packets import exchange_and_reduce
 from symfuse.runtime.device.teams import team_ranks
 
+_DECODE_ROWS = 512  # The GEMM before more rows is long enough for ranks to drift apart.
+
 
 @triton.jit
-def _one_shot_kernel(
+def _packet_norm_kernel(
     frame: Frame, x: tl.tensor, norm: Norm, planes: tl.tuple, count: tl.tensor
 ) -> None:
     ROWS: tl.constexpr = norm.rows
@@ -108,7 +111,7 @@ class Packets(Algorithm[SumAndNorm]):
             self._all_reduce.launch(plan, job.sum)
             return job.norm.launch_on(plan, job.sum.out)
         plan.launch(
-            _relayed_norm_kernel if self.relays else _one_shot_kernel,
+            _relayed_norm_kernel if self.relays else _packet_norm_kernel,
             max(job.rows, 1) * rows.parts,
             *(job.sum.x, *job.norm.arguments(plan, rows), job.rows),
             results=job.norm.results,
@@ -121,12 +124,18 @@ class _OneShot(Algorithm[SumAndNorm]):
 
     name = "one_shot"
 
+    def unmet(self, plan: Planner, job: SumAndNorm) -> str | None:
+        if job.norm.planes.rows.padded_bytes > plan.comm.slot_bytes * plan.comm.programs:
+            return "a whole row does not fit the workspace, so raise heap_size"
+        return None
+
     def cost(self, plan: Planner, job: SumAndNorm) -> Cost:
         if job.norm.planes.rows.padded_bytes > plan.comm.slot_bytes:
-            return ON_REQUEST  # Two shots may fit a workspace that whole rows do not.
+            return ON_REQUEST  # Pooling channels for it would cost two more barriers.
         return one_shot_cost(plan.comm, job.sum.x.nbytes)
 
     def launch(self, plan: Planner, job: SumAndNorm) -> None:
+        _wait_for_gemms(plan, job)
         whole = Parts.overlaid([job.rows] * plan.comm.world_size)
         norm_in_chunks(plan, ScatterAndNorm(job.sum.x, job.norm, whole, gather=False), NO_OFFER)
 
@@ -142,7 +151,13 @@ class _TwoShot(Routed[SumAndNorm]):
         return two_shot_cost(self.route(plan, job), half, half)
 
     def launch(self, plan: Planner, job: SumAndNorm) -> None:
+        _wait_for_gemms(plan, job)
         launch_two_shot_norm(plan, job.sum.x, job.norm, self.offer(plan, job))
+
+
+def _wait_for_gemms(plan: Planner, job: SumAndNorm) -> None:
+    if job.rows > _DECODE_ROWS:
+        wait_lightly(plan)
 
 
 class AllReduceRmsNorm(NormRequest):

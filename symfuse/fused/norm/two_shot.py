@@ -11,7 +11,6 @@ import math
 import triton
 import triton.language as tl
 
-from symfuse.comms.barrier import wait_lightly
 from symfuse.comms.offers import make_offer
 from symfuse.comms.reduction import reduce_into
 from symfuse.comms.routes import (
@@ -35,7 +34,6 @@ from symfuse.runtime.device.link import Frame, Link, each_rank, healthy
 from symfuse.runtime.device.prefetch import prefetch_run
 from symfuse.runtime.sizes import ceil_div, round_up
 
-_DECODE_ROWS = 512  # The GEMM before more rows is long enough for ranks to drift apart.
 _TWO_TILES_BYTES = 16 << 10  # The largest tile of which registers hold two, and their residuals.
 
 
@@ -124,8 +122,6 @@ def launch_two_shot_norm(plan: Planner, x: Buffer, job: NormJob, offer: Offer) -
     rows = job.planes.rows
     count, share = x.numel() // rows.width, ceil_div(rows.padded_bytes, plan.comm.world_size)
     grid = divide_rows(plan, count, rows, round_up(share, 16))
-    if count > _DECODE_ROWS:
-        wait_lightly(plan)
     plan.launch(
         _two_shot_norm_kernel,
         grid.programs,
