@@ -54,9 +54,13 @@ def test_an_operation_has_several_names(options_of):
     assert options.operations == ["fused-norm", "all-to-all", "all-reduce-norm"]
 
 
-def test_a_training_step_is_small_and_eager(options_of):
-    options = options_of("bench ddp-step fsdp-step")
-    assert (options.hidden, options.replays) == (2048, 0)
+@pytest.mark.parametrize(
+    ("gpus", "flags", "hidden"), [(2, "", 2048), (2, "--device cpu", 128), (0, "", 128)]
+)
+def test_a_training_step_is_small_and_eager(options_of, monkeypatch, gpus, flags, hidden):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    options = options_of(f"bench ddp-step fsdp-step {flags}")
+    assert (options.hidden, options.replays) == (hidden, 0)
     assert options_of("bench ddp-step --hidden 512").hidden == 512
 
 
